@@ -1,0 +1,1 @@
+"""What a kernel is, and how a target builds and launches one."""

@@ -1,0 +1,1 @@
+"""Tensors, ops, fused nodes and graphs, and what they mean."""

@@ -1,0 +1,1 @@
+"""The kernel cache. It sees only labels and bytes."""

@@ -1,0 +1,1 @@
+"""The fixpoint loop: look up, compile, re-split."""

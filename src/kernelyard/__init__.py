@@ -1,0 +1,1 @@
+"""Builds the fused kernels of a graph, through a cache."""
