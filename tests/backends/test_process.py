@@ -1,0 +1,101 @@
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import pytest
+from clusters import alive, hang, hung_pid, wait_until
+
+from kernelyard.backends.process import MAX_OUTPUT, Finished, Limits, Scope, Stopped, run
+
+AMPLE = Limits(seconds=120, memory=2**30)
+
+
+def test_status_and_both_streams_come_back() -> None:
+    assert run(["sh", "-c", "echo out; echo err >&2; exit 3"], AMPLE) == Finished(3, "out\nerr\n", False)
+
+
+def test_a_signal_is_a_negative_status() -> None:
+    assert run(["sh", "-c", "kill -s SEGV $$"], AMPLE) == Finished(-signal.SIGSEGV, "", False)
+
+
+def test_a_missing_command_is_named() -> None:
+    finished = run(["no-such-compiler"], AMPLE)
+    assert finished.status == 127
+    assert "no-such-compiler" in finished.output
+
+
+def test_words_are_never_shell_code() -> None:
+    words = ["$(echo x)", "a b", "; exit 1", "*", "", "'\"`"]
+    assert run(["printf", "%s\n", *words], AMPLE).output.splitlines() == words
+
+
+def test_the_surroundings_are_fixed(tmp_path: Path) -> None:
+    finished = run(["sh", "-c", 'cat; echo "$LC_ALL" "$TMPDIR"; pwd'], AMPLE, tmp_path)
+    assert finished.output.split() == ["C", str(tmp_path), str(tmp_path)]
+
+
+def test_output_is_bounded_and_may_be_any_bytes() -> None:
+    finished = run(["sh", "-c", r"printf '\377'; head -c 5000000 /dev/zero"], AMPLE)
+    assert (finished.status, len(finished.output)) == (0, MAX_OUTPUT)
+
+
+def test_children_inherit_the_memory_limit() -> None:
+    finished = run(["sh", "-c", '"$0" -c "bytearray(2**31)"; exit $?', sys.executable], AMPLE)
+    assert finished.status == 1
+    assert "MemoryError" in finished.output
+
+
+def test_the_time_limit_kills_the_children_too(tmp_path: Path) -> None:
+    assert run(hang(tmp_path / "pid"), Limits(1, 2**30)) == Finished(-signal.SIGKILL, "", True)
+    wait_until(lambda: not alive(hung_pid(tmp_path / "pid")))
+
+
+@pytest.mark.parametrize("script", ["yes", "exec sleep 300 >&- 2>&-"])
+def test_the_time_limit_holds_whatever_becomes_of_the_output(script: str) -> None:
+    assert run(["sh", "-c", script], Limits(0.2, 2**30)).timed_out
+
+
+def test_a_child_left_behind_is_killed_and_not_awaited() -> None:
+    finished = run(["sh", "-c", "sleep 300 & echo $!"], AMPLE)
+    assert not finished.timed_out
+    wait_until(lambda: not alive(int(finished.output)))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_outlives_the_caller(number: int, tmp_path: Path) -> None:
+    script = (
+        "import signal, sys; from kernelyard.backends.process import Limits, run;"
+        "signal.signal(signal.SIGINT, signal.default_int_handler); run(sys.argv[1:], Limits(300, 2**30))"
+    )
+    with subprocess.Popen([sys.executable, "-c", script, *hang(tmp_path / "pid")]) as caller:
+        pid = hung_pid(tmp_path / "pid")
+        caller.send_signal(number)
+    wait_until(lambda: not alive(pid))
+
+
+def test_a_scope_kills_only_its_own_commands(tmp_path: Path) -> None:
+    ours, theirs = Scope(), Scope()
+    with ThreadPoolExecutor() as pool:
+        stopped = pool.submit(ours.call, partial(run, hang(tmp_path / "ours"), AMPLE))
+        pool.submit(theirs.call, partial(run, hang(tmp_path / "theirs"), AMPLE))
+        our_pid, their_pid = hung_pid(tmp_path / "ours"), hung_pid(tmp_path / "theirs")
+        ours.close()
+        wait_until(lambda: not alive(our_pid))
+        spared = alive(their_pid)
+        theirs.close()
+    assert spared
+    assert isinstance(stopped.exception(), Stopped)
+    with pytest.raises(Stopped):
+        ours.call(partial(run, ["true"], AMPLE))
+
+
+def test_no_descriptor_leaks() -> None:
+    descriptors = Path(f"/proc/{os.getpid()}/fd")
+    before = len(list(descriptors.iterdir()))
+    for _ in range(50):
+        assert run(["echo", "x"], AMPLE) == Finished(0, "x\n", False)
+    wait_until(lambda: len(list(descriptors.iterdir())) <= before)
