@@ -3,7 +3,10 @@
 import sys
 from typing import Literal
 
+from kernelyard.backends.errors import SetupError
 from kernelyard.orchestrator.build.executors.base import Executor
+from kernelyard.orchestrator.build.executors.distributed import RayExecutor
+from kernelyard.orchestrator.build.executors.link import Link
 from kernelyard.orchestrator.build.executors.local import LocalExecutor
 
 # Twenty times what Ray takes to start and stop.
@@ -21,7 +24,25 @@ def choose(
 
 def open_executor(kind: Literal["local", "ray"], *, address: str | None, jobs: int) -> Executor:
     """Opens an executor, which the caller must close."""
-    return LocalExecutor(jobs)
+    return LocalExecutor(jobs) if kind == "local" else RayExecutor(_link(address, jobs))
+
+
+def _link(address: str | None, jobs: int) -> Link:
+    initialised = _ray_is_initialised()
+    if sys.modules["ray"].util.client.ray.is_connected() if initialised else "://" in (address or ""):
+        raise SetupError(
+            "Ray Client (ray://) is not supported: build on a node of the cluster and name its head as HOST:PORT, "
+            "or use --executor local"
+        )
+    if initialised:
+        from kernelyard.orchestrator.build.executors.direct import DirectLink
+
+        return DirectLink()
+
+    from kernelyard.orchestrator.build.executors.child import ChildLink
+
+    # To Ray, "local" asks for a new cluster, which it would open to the network.
+    return ChildLink(None if address == "local" else address, jobs)
 
 
 def _ray_is_initialised() -> bool:
