@@ -1,0 +1,129 @@
+"""What the cache holds, and the bytes that stand for it in a store."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from pydantic import BaseModel, FiniteFloat, ValidationError
+from xxhash import xxh3_128_digest, xxh3_128_hexdigest
+
+from kernelyard.cache.key import Key
+from kernelyard.cache.store import DamageError, Store
+
+VERSION = b"1"
+_CHECKSUM_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One outcome: its small `data`, a `blob` that other entries may share, and the `seconds` it took to make."""
+
+    kind: str
+    data: bytes
+    blob: bytes | None = None
+    seconds: float = 0.0
+
+
+class Located(NamedTuple):
+    """An entry with the address of its blob, so that a blob is hashed only once."""
+
+    entry: Entry
+    blob_address: str | None
+
+
+class Row(NamedTuple):
+    """A value as a store takes it."""
+
+    address: str
+    value: bytes
+    needs: str | None
+
+
+class Header(BaseModel):
+    """All of a stored entry but its data. Fields that a later release adds are ignored."""
+
+    name: str
+    labels: tuple[tuple[str, str], ...]
+    kind: str
+    blob: str | None
+    seconds: FiniteFloat
+
+
+def seal(address: str, body: bytes) -> bytes:
+    """Put a checksum of the address and the body before the body."""
+    return xxh3_128_digest(address.encode() + b"\0" + body) + body
+
+
+def unseal(address: str, record: bytes) -> bytes:
+    """The body of a record that was sealed for this address."""
+    body = record[_CHECKSUM_BYTES:]
+    if seal(address, body) != record:
+        raise DamageError(f"{address} fails its checksum")
+    return body
+
+
+def encode(entries: Mapping[Key, Located]) -> list[Row]:
+    """The rows that stand for the entries, and for each of their blobs once."""
+    rows, blobs = [], {}
+    for key, (entry, address) in entries.items():
+        header = Header(name=key.name, labels=key.labels, kind=entry.kind, blob=address, seconds=entry.seconds)
+        body = b"\n".join([VERSION, header.model_dump_json().encode(), entry.data])
+        rows.append(Row(key.address, seal(key.address, body), address))
+        if address is not None and entry.blob is not None:
+            blobs[address] = Row(address, entry.blob, None)
+    # Blobs go last, because overwriting an entry may release one that a later entry needs.
+    return [*rows, *blobs.values()]
+
+
+def decode(address: str, record: bytes) -> tuple[Header, bytes] | None:
+    """The header and data of a record, or None if it is of another version."""
+    version, _, rest = unseal(address, record).partition(b"\n")
+    if version != VERSION:
+        return None
+    header, _, data = rest.partition(b"\n")
+    try:
+        return Header.model_validate_json(header), data
+    except ValidationError as error:
+        raise DamageError(f"{address} has an invalid header") from error
+
+
+def locate(entries: Mapping[Key, Entry]) -> dict[Key, Located]:
+    """Give each entry the address of its blob."""
+    blobs = {id(entry.blob): entry.blob for entry in entries.values() if entry.blob is not None}
+    addresses = {identity: _blob_address(blob) for identity, blob in blobs.items()}
+    return {key: Located(entry, addresses.get(id(entry.blob))) for key, entry in entries.items()}
+
+
+def share_blobs(entries: Mapping[Key, Located]) -> dict[Key, Entry]:
+    """The entries, with one object for each different blob."""
+    blobs = {address: entry.blob for entry, address in entries.values()}
+    return {
+        key: entry if entry.blob is blobs[address] else replace(entry, blob=blobs[address])
+        for key, (entry, address) in entries.items()
+    }
+
+
+def write(store: Store, rows: Iterable[Row]) -> None:
+    """Store the rows, even a blob that is already there: that copy may be damaged."""
+    for row in rows:
+        store.put(row.address, row.value, row.needs)
+
+
+def read(store: Store, key: Key, blobs: dict[str, bytes | None]) -> Located | None:
+    """The key's entry, if any. `blobs` holds the blobs checked so far, with None for the lost and damaged."""
+    record = store.get(key.address)
+    if record is None or (decoded := decode(key.address, record)) is None:
+        return None
+    header, data = decoded
+    blob = None
+    if (address := header.blob) is not None:
+        if address not in blobs:
+            stored = store.get(address)
+            blobs[address] = stored if stored is not None and _blob_address(stored) == address else None
+        if (blob := blobs[address]) is None:
+            raise DamageError(f"{address} is missing or fails its checksum")
+    return Located(Entry(header.kind, data, blob, header.seconds), address)
+
+
+def _blob_address(blob: bytes) -> str:
+    return f"blob/{xxh3_128_hexdigest(blob)}"

@@ -1,0 +1,42 @@
+"""The seam between the cache's policy and where its bytes are kept."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+PINNED = "meta/"
+
+
+class DamageError(Exception):
+    """Stored bytes are not those that were written."""
+
+
+class Store(Protocol):
+    """Bytes by key, within one transaction. Keys that begin with `PINNED` weigh nothing and are never evicted."""
+
+    @property
+    def identity(self) -> str:
+        """A value that no other store has, not even a copy or a successor in the same place."""
+
+    def __contains__(self, key: str) -> bool:
+        """Whether the key has a value, sound or not."""
+
+    def get(self, key: str) -> bytes | None:
+        """The key's value, unchecked."""
+
+    def scan(self, prefix: str) -> Iterator[tuple[str, bytes]]:
+        """Every key that begins with the prefix, and its value."""
+
+    def put(self, key: str, value: bytes, needs: str | None = None) -> None:
+        """Set a value. The key that it `needs` is kept for as long as some value needs it, and no longer."""
+
+    def remove(self, key: str) -> None:
+        """Delete the key's value, if it has one."""
+
+    def touch(self, key: str) -> bool:
+        """Record a use of a value, and say whether there is one."""
+
+    def size(self) -> int:
+        """The bytes held."""
+
+    def shrink(self, limit: int) -> list[str]:
+        """Evict the least recently used values until the size is within the limit, and give their keys."""
