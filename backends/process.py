@@ -108,7 +108,10 @@ def run(command: Sequence[str], limits: Limits, cwd: Path | None = None) -> Fini
             with _scope.get(Scope()).holding(group):
                 output, timed_out = _watch(child, limits.seconds)
         finally:
-            child.kill()
+            # Whatever killed the command may have killed the guard too.
+            if child.returncode is None or child.returncode < 0:
+                os.killpg(group, signal.SIGKILL)
+                child.kill()
     return Finished(child.returncode, output.decode(errors="replace"), timed_out)
 
 

@@ -77,6 +77,12 @@ def test_nothing_outlives_the_caller(number: int, tmp_path: Path) -> None:
     wait_until(lambda: not alive(pid))
 
 
+def test_nothing_outlives_the_killing_of_the_caller_s_direct_children() -> None:
+    script = 'sleep 300 & echo $!; kill -s KILL "$(cut -d " " -f 5 /proc/$$/stat)" $$'
+    finished = run(["sh", "-c", script], AMPLE)
+    wait_until(lambda: not alive(int(finished.output)))
+
+
 def test_a_scope_kills_only_its_own_commands(tmp_path: Path) -> None:
     ours, theirs = Scope(), Scope()
     with ThreadPoolExecutor() as pool:
