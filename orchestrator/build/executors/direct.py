@@ -45,7 +45,7 @@ class DirectLink:
         """The next event, if one comes in time."""
         ready, _ = ray.wait(list(self._streams), timeout=seconds)
         if not ready:
-            return None
+            return self._stranded()
         stream: Any = ready[0]
         index, node = self._streams[stream]
         try:
@@ -67,3 +67,13 @@ class DirectLink:
     def close(self) -> None:
         """Ends the tasks; the connection is the caller's."""
         self.cancel()
+
+    def _stranded(self) -> Event | None:
+        """Gives up a task on a dead node, for which Ray would wait as long as the worker's socket stays open."""
+        live = {node.id for node in self.nodes()}
+        for stream, (index, node) in self._streams.items():
+            if node and node not in live:
+                del self._streams[stream]
+                ray.cancel(stream, force=True)
+                return Event(index, node, "lost", f"Ray node {node} died")
+        return None
