@@ -1,8 +1,45 @@
 """Real Ray clusters on loopback, and ways to watch the processes that a test starts."""
 
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+
+_HOST = """
+import json, os, pathlib, signal, sys
+from kernelyard.orchestrator.build.executors.private import start_cluster
+
+folder, nodes, variables = sys.argv[1:]
+os.environ.update(json.loads(variables))
+print(json.dumps(start_cluster(pathlib.Path(folder), [1] * int(nodes))), flush=True)
+sys.stdin.read()
+os.killpg(0, signal.SIGKILL)
+"""
+
+
+@contextmanager
+def loopback_cluster(nodes: int, variables: Mapping[str, str] | None = None) -> Iterator[dict[str, str]]:
+    """Starts one-CPU nodes, which alone see `variables`, and yields the environment variables needed to join."""
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder,
+        subprocess.Popen(
+            [sys.executable, "-P", "-c", _HOST, folder, str(nodes), json.dumps(dict(variables or {}))],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        ) as host,
+    ):
+        try:
+            assert host.stdout
+            yield json.loads(host.stdout.readline())
+        finally:
+            os.killpg(host.pid, signal.SIGKILL)
 
 
 def wait_until(condition: Callable[[], object]) -> None:
