@@ -15,3 +15,11 @@ class InputError(KernelyardError):
 
 class SetupError(KernelyardError):
     """The machine or cluster cannot build anything: no compiler, say, or no worker."""
+
+
+class LoadError(SetupError):
+    """A compiled object, `code`, cannot be loaded into this process."""
+
+    def __init__(self, message: str, code: bytes) -> None:
+        super().__init__(message)
+        self.code = code

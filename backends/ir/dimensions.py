@@ -1,0 +1,44 @@
+"""Finds a graph's dynamic dimensions from the shapes of its arguments."""
+
+from collections.abc import Sequence
+
+from kernelyard.backends.errors import InputError
+from kernelyard.backends.ir.graph import Graph, Tensor, check_limits
+from kernelyard.backends.ir.ops import PRIMITIVES
+from kernelyard.backends.ir.sizes import Dynamic, resolve
+
+
+def shape_at(tensor: Tensor, dimensions: dict[str, int]) -> tuple[int, ...]:
+    """A tensor's shape, with dynamic sizes resolved."""
+    return tuple([resolve(size, dimensions) for size in tensor.shape])
+
+
+def dimension_names(graph: Graph) -> list[str]:
+    """The names of the inputs' dynamic dimensions."""
+    return list(dict.fromkeys(str(size) for x in graph.inputs for size in x.shape if isinstance(size, Dynamic)))
+
+
+def bind_dimensions(graph: Graph, shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
+    """The dynamic dimensions for arguments of these shapes, once every op is known to accept them."""
+    dimensions: dict[str, int] = {}
+    for tensor, shape in zip(graph.inputs, shapes, strict=True):
+        for size, given in zip(tensor.shape, shape, strict=False):
+            if isinstance(size, Dynamic):
+                dimensions.setdefault(str(size), given)
+        if len(shape) != len(tensor.shape) or shape != shape_at(tensor, dimensions):
+            known = [f"{size} = {dimensions[str(size)]}" for size in tensor.shape if str(size) in dimensions]
+            where = f" with {', '.join(known)}" if known else ""
+            raise InputError(f"input {tensor.name!r} has shape {list(shape)}, not {list(tensor.shape)}{where}")
+    if dimensions:
+        _check_ops(graph, dimensions)
+    return dimensions
+
+
+def _check_ops(graph: Graph, dimensions: dict[str, int]) -> None:
+    for node in graph.nodes:
+        for op in node.ops:
+            try:
+                operands = [shape_at(tensor, dimensions) for tensor in op.inputs]
+                check_limits(op.output.dtype, PRIMITIVES[op.name].shape(*operands, **op.attributes_at(dimensions)))
+            except InputError as error:
+                raise InputError(f"the arguments do not fit {op.name} {op.output.name!r}: {error}") from None

@@ -1,0 +1,44 @@
+"""The reference evaluator: what a graph computes, in NumPy."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from kernelyard.backends.ir.dimensions import bind_dimensions, shape_at
+from kernelyard.backends.ir.graph import Graph, Tensor
+from kernelyard.backends.ir.meanings import Array
+from kernelyard.backends.ir.ops import PRIMITIVES
+
+_WIDEST = {"f": np.float64, "c": np.complex128}
+
+
+def _widened(array: Array) -> Array:
+    return array.astype(_WIDEST.get(array.dtype.kind, array.dtype), copy=False)
+
+
+def evaluate(graph: Graph, arguments: Sequence[Array], *, rounding: bool = True) -> dict[Tensor, Array]:
+    """The value of each output and update, placeholders aside. The arguments are not changed.
+
+    Each op works in double precision. With `rounding` its result is then rounded to its dtype; without, only casts
+    round.
+    """
+    dimensions = bind_dimensions(graph, [argument.shape for argument in arguments])
+    ops = [op for node in graph.nodes for op in node.ops]
+    results = [tensor for tensor in (*graph.outputs, *graph.updates.values()) if tensor not in graph.placeholders]
+    uses = Counter([*results, *(tensor for op in ops for tensor in op.inputs)])
+    values = dict(zip(graph.inputs, arguments, strict=True))
+
+    def take(tensor: Tensor) -> Array:
+        if tensor.value is not None:
+            return np.broadcast_to(tensor.value, shape_at(tensor, dimensions))
+        uses[tensor] -= 1
+        return values[tensor] if uses[tensor] else values.pop(tensor)
+
+    with np.errstate(all="ignore"):
+        for op in ops:
+            operands = [_widened(take(tensor)) for tensor in op.inputs]
+            value = np.asarray(PRIMITIVES[op.name].meaning(*operands, **op.attributes_at(dimensions)))
+            exact = not rounding and value.dtype.kind in _WIDEST
+            values[op.output] = value if exact else value.astype(op.output.dtype, copy=False)
+        return {tensor: values[tensor].astype(tensor.dtype) for tensor in results}

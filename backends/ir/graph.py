@@ -1,0 +1,129 @@
+"""Tensors, ops, fused nodes and graphs. All are immutable, and compare by identity."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernelyard.backends.errors import InputError
+from kernelyard.backends.ir.dtypes import ITEMSIZE
+from kernelyard.backends.ir.meanings import Array
+from kernelyard.backends.ir.ops import PRIMITIVES, ROLE_DTYPES, Kind
+from kernelyard.backends.ir.sizes import Shape, Size, product, resolve
+
+MAX_RANK = 16
+MAX_BYTES = 2**48
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Tensor:
+    """A dense row-major array. A constant has a `value`: of its shape, or without axes if all elements are alike."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    value: Array | None = None
+    size: Size = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", product(self.shape))
+        check_limits(self.dtype, self.shape)
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether this is a constant with one value throughout."""
+        return self.value is not None and self.value.ndim == 0
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+def check_limits(dtype: str, shape: Shape) -> None:
+    """Refuse a tensor whose offsets might not fit in 64 bits."""
+    if len(shape) > MAX_RANK:
+        raise InputError(f"a tensor has {len(shape)} axes; the limit is {MAX_RANK}")
+    extent = ITEMSIZE[dtype]
+    for size in shape:
+        extent *= (size if isinstance(size, int) else size.coefficient) or 1
+    if not 0 < extent <= MAX_BYTES:
+        raise InputError(f"a tensor of {dtype}{list(shape)} has a negative size or is past the limit of 2^48 bytes")
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Op:
+    """One application of a primitive."""
+
+    name: str
+    inputs: tuple[Tensor, ...]
+    attributes: Mapping[str, Any]
+    output: Tensor
+
+    @property
+    def kind(self) -> Kind:
+        return PRIMITIVES[self.name].kind
+
+    def attributes_at(self, dimensions: Mapping[str, int]) -> Mapping[str, Any]:
+        """The attributes, with dynamic sizes resolved."""
+        if "shape" not in self.attributes:
+            return self.attributes
+        return {**self.attributes, "shape": tuple(resolve(size, dimensions) for size in self.attributes["shape"])}
+
+
+def apply(name: str, inputs: Sequence[Tensor], output: str, **attributes: Any) -> Op:
+    """The op `name` on `inputs`, with its result's dtype and shape worked out and checked."""
+    primitive = PRIMITIVES[name]
+    roles = "x" * max(len(inputs), 1) if primitive.operands == "*" else primitive.operands
+    if len(inputs) != len(roles):
+        raise InputError(f"it takes {len(roles)} input(s), not {len(inputs)}")
+    data = inputs[roles.index("x")].dtype
+    for role, tensor in zip(roles, inputs, strict=True):
+        if tensor.dtype not in ROLE_DTYPES.get(role, primitive.dtypes):
+            raise InputError(f"it does not take {tensor.dtype} for its input {tensor.name!r}")
+        if role == "x" and tensor.dtype != data:
+            raise InputError(f"its inputs mix {data} and {tensor.dtype}; cast one to the other")
+    shape = primitive.shape(*[tensor.shape for tensor in inputs], **attributes)
+    dtype = primitive.result or attributes.get("dtype", data)
+    return Op(name, tuple(inputs), attributes, Tensor(output, dtype, shape))
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """A fused node: ops in topological order, meant to become one kernel. It never changes its inputs."""
+
+    name: str
+    ops: tuple[Op, ...]
+    outputs: tuple[Tensor, ...]
+
+
+def fused_nodes(groups: Sequence[tuple[str, Sequence[Op]]], results: Iterable[Tensor]) -> list[Node]:
+    """Nodes from named groups of ops, all in topological order, without the ops that no result needs."""
+    wanted = {tensor: rank for rank, tensor in enumerate(results)}
+    nodes = []
+    for name, ops in reversed(groups):
+        outputs = tuple(sorted((op.output for op in ops if op.output in wanted), key=wanted.__getitem__))
+        live = []
+        for op in reversed(ops):
+            if op.output in wanted:
+                live.append(op)
+                for tensor in op.inputs:
+                    wanted.setdefault(tensor, len(wanted))
+        if live:
+            nodes.append(Node(name, tuple(reversed(live)), outputs))
+    return nodes[::-1]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Fused nodes in topological order.
+
+    `updates` gives the new value of each input that is assigned. Every op sees the old value, so ops can be reordered
+    and nodes split freely. Each output and update is a tensor of its own, made by a node, except the `placeholders`:
+    outputs that hold a place and mean nothing.
+    """
+
+    inputs: tuple[Tensor, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Tensor, ...]
+    updates: Mapping[Tensor, Tensor]
+    placeholders: frozenset[Tensor] = frozenset()

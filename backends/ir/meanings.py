@@ -1,0 +1,102 @@
+"""The NumPy meaning of each op that is more than one NumPy call."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+
+def divide(a: Array, b: Array) -> Any:
+    """Integers round toward zero, and give 0 when divided by 0."""
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def power(a: Array, b: Array) -> Any:
+    """A negative power of an integer rounds toward zero."""
+    if a.dtype.kind == "f":
+        return np.power(a, b)
+    return np.where(b >= 0, a ** np.maximum(b, 0), np.where(abs(a) == 1, a ** (b & 1), 0))
+
+
+def make_complex(real: Array, imaginary: Array) -> Array:
+    # Arithmetic with 1j would turn an infinite part into NaN.
+    pairs = np.stack(np.broadcast_arrays(real, imaginary), axis=-1)
+    return np.ascontiguousarray(pairs, np.float64).view(np.complex128)[..., 0]
+
+
+def cast(x: Array, dtype: str) -> Array:
+    """A float reaches a narrow integer through a wide one, so it wraps in the same way on every CPU."""
+    if x.dtype.kind == "f" and dtype in ("int8", "int16", "uint8", "uint16", "uint32"):
+        x = x.astype(np.int64 if dtype == "uint32" else np.int32)
+    return x.astype(dtype)
+
+
+def identity(combiner: str, dtype: str) -> Array:
+    """What a reduction gives for no elements."""
+    if combiner in ("Add", "LogicalOr"):
+        return np.zeros((), dtype)
+    low, high = (-np.inf, np.inf) if np.dtype(dtype).kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return np.array(low if combiner == "Maximum" else high, dtype)
+
+
+def reduction(ufunc: np.ufunc, combiner: str) -> Callable[..., Any]:
+    def meaning(x: Array, axes: tuple[int, ...], keep_dims: bool) -> Any:
+        return ufunc.reduce(x, axes, x.dtype, keepdims=keep_dims, initial=identity(combiner, x.dtype.name))
+
+    return meaning
+
+
+def pad(x: Array, fill: Array, head: tuple[int, ...], tail: tuple[int, ...]) -> Array:
+    return np.pad(x, list(zip(head, tail, strict=True)), constant_values=fill) if head else x
+
+
+def unpad(x: Array, tail: tuple[int, ...]) -> Array:
+    return x[tuple(slice(size - cut) for size, cut in zip(x.shape, tail, strict=True))]
+
+
+def gather(x: Array, indices: Array, axis: int) -> Array:
+    """A negative index counts from the end, and one out of range gives 0."""
+    length, indices = x.shape[axis], indices.astype(np.int64)
+    with_zeros = np.insert(x, length, 0, axis)
+    inside = (indices >= -length) & (indices < length)
+    return with_zeros.take(np.where(inside, np.where(indices < 0, indices + length, indices), length), axis)
+
+
+def one_hot(indices: Array, on: Array, off: Array, depth: int, axis: int) -> Array:
+    positions = np.arange(depth).reshape((depth,) + (1,) * (indices.ndim - axis))
+    return np.where(np.expand_dims(indices, axis) == positions, on.reshape(()), off.reshape(()))
+
+
+def matmul(a: Array, b: Array, transpose_a: bool, transpose_b: bool, panel: int, dtype: str) -> Any:
+    """With `panel`, B's memory holds row-major panels of that many columns, the remainder last."""
+    logical = b.mT if transpose_b else b
+    if panel and b.size:
+        *batch, depth, columns = logical.shape
+        panels = np.split(b.reshape(*batch, -1), range(depth * panel, depth * columns, depth * panel), axis=-1)
+        logical = np.concatenate([part.reshape(*batch, depth, -1) for part in panels], axis=-1)
+    return (a.mT if transpose_a else a) @ logical
+
+
+def conv2d(
+    x: Array,
+    weights: Array,
+    stride: tuple[int, ...],
+    dilation: tuple[int, ...],
+    pads: tuple[int, ...],
+    groups: int,
+    dtype: str,
+) -> Array:
+    """NHWC data and OHWI weights, as one matrix product for each position in the window."""
+    filters, height, width, channels = weights.shape
+    x = np.pad(x, [(0, 0), pads[:2], pads[2:], (0, 0)])
+    rows = x.shape[1] - (height - 1) * dilation[0]
+    columns = x.shape[2] - (width - 1) * dilation[1]
+    total: Any = 0
+    for i, j in np.ndindex(height, width):
+        seen = x[:, i * dilation[0] :, j * dilation[1] :][:, : rows : stride[0], : columns : stride[1]]
+        taps = weights[:, i, j].reshape(groups, -1, channels)
+        total = total + seen.reshape(-1, groups, channels).swapaxes(0, 1) @ taps.mT
+    return np.reshape(total.swapaxes(0, 1), (*seen.shape[:3], filters))

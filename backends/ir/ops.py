@@ -1,0 +1,104 @@
+"""The op table: one row for each primitive, with its kind, dtypes, shape rule and NumPy meaning."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+from kernelyard.backends.ir import meanings, shapes
+from kernelyard.backends.ir.dtypes import BOOL, COMPLEX, DTYPES, FLOATS, INTEGERS, REALS
+from kernelyard.backends.ir.sizes import Shape
+
+
+class Kind(Enum):
+    """How an op's result depends on its operands' elements, which decides how it fuses."""
+
+    ELEMENTWISE = auto()
+    VIEW = auto()
+    JOIN = auto()
+    LOOKUP = auto()
+    REDUCTION = auto()
+    PRODUCT = auto()
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """One row of the table. `shape` and `meaning` take the operands, then the attributes by keyword."""
+
+    kind: Kind
+    operands: str
+    """A letter each: `x` for data, all of one dtype; `b` for bool; `i` for an integer. `*` is any number of `x`."""
+    dtypes: frozenset[str]
+    meaning: Callable[..., Any]
+    shape: Callable[..., Shape] = shapes.broadcast
+    result: str | None = None
+    """The result's dtype, where it is neither the data's nor given by a `dtype` attribute."""
+    combiner: str | None = None
+    """The elementwise op that a reduction repeats."""
+
+
+def _elementwise(arity: int, dtypes: frozenset[str], meaning: Callable[..., Any], result: str = "") -> Primitive:
+    return Primitive(Kind.ELEMENTWISE, "x" * arity, dtypes, meaning, result=result or None)
+
+
+def _reduction(dtypes: frozenset[str], ufunc: np.ufunc, combiner: str) -> Primitive:
+    meaning = meanings.reduction(ufunc, combiner)
+    return Primitive(Kind.REDUCTION, "x", dtypes, meaning, shapes.reduction, combiner=combiner)
+
+
+_PRODUCT_DTYPES = frozenset({"float16", "float32"})
+
+PRIMITIVES: dict[str, Primitive] = {
+    "Add": _elementwise(2, REALS | COMPLEX, np.add),
+    "Sub": _elementwise(2, REALS | COMPLEX, np.subtract),
+    "Mul": _elementwise(2, REALS | COMPLEX, np.multiply),
+    "Div": _elementwise(2, REALS, meanings.divide),
+    "FloorDiv": _elementwise(2, REALS, np.floor_divide),
+    "Mod": _elementwise(2, REALS, np.fmod),
+    "FloorMod": _elementwise(2, REALS, np.remainder),
+    "Pow": _elementwise(2, REALS, meanings.power),
+    "Maximum": _elementwise(2, REALS, np.maximum),
+    "Minimum": _elementwise(2, REALS, np.minimum),
+    "Neg": _elementwise(1, REALS | COMPLEX, np.negative),
+    "Abs": _elementwise(1, REALS, np.abs),
+    "Sqrt": _elementwise(1, FLOATS, np.sqrt),
+    "Rsqrt": _elementwise(1, FLOATS, lambda x: 1 / np.sqrt(x)),
+    "Reciprocal": _elementwise(1, FLOATS, np.reciprocal),
+    "Exp": _elementwise(1, FLOATS, np.exp),
+    "Log": _elementwise(1, FLOATS, np.log),
+    "Tanh": _elementwise(1, FLOATS, np.tanh),
+    "Greater": _elementwise(2, REALS, np.greater, "bool"),
+    "GreaterEqual": _elementwise(2, REALS, np.greater_equal, "bool"),
+    "Less": _elementwise(2, REALS, np.less, "bool"),
+    "LessEqual": _elementwise(2, REALS, np.less_equal, "bool"),
+    "Equal": _elementwise(2, REALS | BOOL, np.equal, "bool"),
+    "NotEqual": _elementwise(2, REALS | BOOL, np.not_equal, "bool"),
+    "IsInf": _elementwise(1, FLOATS, np.isinf, "bool"),
+    "IsNan": _elementwise(1, FLOATS, np.isnan, "bool"),
+    "LogicalAnd": _elementwise(2, BOOL, np.logical_and),
+    "LogicalOr": _elementwise(2, BOOL, np.logical_or),
+    "LogicalNot": _elementwise(1, BOOL, np.logical_not),
+    "Complex": _elementwise(2, frozenset({"float32"}), meanings.make_complex, "complex64"),
+    "CReal": _elementwise(1, COMPLEX, np.real, "float32"),
+    "CImag": _elementwise(1, COMPLEX, np.imag, "float32"),
+    "Select": Primitive(Kind.ELEMENTWISE, "bxx", DTYPES, np.where),
+    "Cast": Primitive(Kind.ELEMENTWISE, "x", REALS | BOOL, meanings.cast, shapes.cast),
+    "Reshape": Primitive(Kind.VIEW, "x", DTYPES, lambda x, shape: x.reshape(shape), shapes.reshape),
+    "BroadcastTo": Primitive(Kind.VIEW, "x", DTYPES, np.broadcast_to, shapes.broadcast_to),
+    "Transpose": Primitive(Kind.VIEW, "x", DTYPES, lambda x, perm: x.transpose(perm), shapes.transpose),
+    "UnPad": Primitive(Kind.VIEW, "x", DTYPES, meanings.unpad, shapes.unpad),
+    "Pad": Primitive(Kind.JOIN, "xx", DTYPES, meanings.pad, shapes.pad),
+    "Concat": Primitive(Kind.JOIN, "*", DTYPES, lambda *parts, axis: np.concatenate(parts, axis), shapes.concat),
+    "Gather": Primitive(Kind.LOOKUP, "xi", DTYPES, meanings.gather, shapes.gather),
+    "OneHot": Primitive(Kind.LOOKUP, "ixx", DTYPES, meanings.one_hot, shapes.one_hot),
+    "ReduceSum": _reduction(REALS, np.add, "Add"),
+    "ReduceMax": _reduction(REALS, np.maximum, "Maximum"),
+    "ReduceMin": _reduction(REALS, np.minimum, "Minimum"),
+    "ReduceAny": _reduction(BOOL, np.logical_or, "LogicalOr"),
+    "MatMul": Primitive(Kind.PRODUCT, "xx", _PRODUCT_DTYPES, meanings.matmul, shapes.matmul),
+    "Conv2D": Primitive(Kind.PRODUCT, "xx", _PRODUCT_DTYPES, meanings.conv2d, shapes.conv2d),
+}
+
+ROLE_DTYPES = {"b": BOOL, "i": INTEGERS}

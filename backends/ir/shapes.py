@@ -1,0 +1,136 @@
+"""Shape rules. Each takes the operands' shapes and the op's attributes, and says what is wrong with them.
+
+What depends on a dynamic size passes here, and is checked by the same rule once the size is known.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+
+from kernelyard.backends.errors import InputError
+from kernelyard.backends.ir.sizes import Dynamic, Shape, Size, broadcast_sources, derive, may_equal, product
+
+
+def _require(condition: bool, message: str, *shapes: Sequence[object]) -> None:
+    if not condition:
+        raise InputError(message.format(*map(list, shapes)))
+
+
+def agree(a: Shape, b: Shape) -> bool:
+    """Whether two shapes can be the same."""
+    return a == b or (len(a) == len(b) and all(map(may_equal, a, b)))
+
+
+def _broadcast_size(a: Size, b: Size) -> Size | None:
+    if a == b or b == 1:
+        return a
+    if a == 1:
+        return b
+    if not isinstance(a, Dynamic):
+        return a if isinstance(b, Dynamic) else None
+    if not isinstance(b, Dynamic) or broadcast_sources(a) <= broadcast_sources(b):
+        return b
+    return a if b in broadcast_sources(a) else derive("broadcast", *sorted((a, b), key=repr))
+
+
+def _broadcast_pair(a: Shape, b: Shape) -> Shape:
+    if a == b or not b:
+        return a
+    rank = max(len(a), len(b))
+    sizes = list(map(_broadcast_size, (1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b))
+    _require(None not in sizes, "shapes {} and {} do not broadcast", a, b)
+    return tuple(size for size in sizes if size is not None)
+
+
+def broadcast(*operands: Shape) -> Shape:
+    return reduce(_broadcast_pair, operands)
+
+
+def cast(x: Shape, dtype: str) -> Shape:
+    return x
+
+
+def broadcast_to(x: Shape, shape: Shape) -> Shape:
+    fits = len(x) <= len(shape) and all(a == 1 or may_equal(a, b) for a, b in zip(x[::-1], shape[::-1], strict=False))
+    _require(fits, "shape {} does not broadcast to {}", x, shape)
+    return shape
+
+
+def reshape(x: Shape, shape: Shape) -> Shape:
+    _require(may_equal(product(x), product(shape)), "shapes {} and {} hold different numbers of elements", x, shape)
+    return shape
+
+
+def transpose(x: Shape, perm: tuple[int, ...]) -> Shape:
+    _require(sorted(perm) == list(range(len(x))), "{} is not a permutation of the axes of shape {}", perm, x)
+    return tuple(x[axis] for axis in perm)
+
+
+def reduction(x: Shape, axes: tuple[int, ...], keep_dims: bool) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(x) if keep_dims or axis not in axes)
+
+
+def concat(*parts: Shape, axis: int) -> Shape:
+    first = parts[0]
+    for part in parts:
+        same = len(part) == len(first) and agree(part[:axis] + part[axis + 1 :], first[:axis] + first[axis + 1 :])
+        _require(same, f"shapes {{}} and {{}} differ outside axis {axis}", first, part)
+    length: Size = sum(part[axis] for part in parts)
+    return (*first[:axis], length, *first[axis + 1 :])
+
+
+def pad(x: Shape, fill: Shape, head: tuple[int, ...], tail: tuple[int, ...]) -> Shape:
+    fits = len(head) == len(tail) == len(x) and min(head + tail, default=0) >= 0
+    _require(fits, "cannot pad shape {} by {} and {}", x, head, tail)
+    return tuple(size + (before + after) for size, before, after in zip(x, head, tail, strict=True))
+
+
+def unpad(x: Shape, tail: tuple[int, ...]) -> Shape:
+    fits = len(tail) == len(x) and all(
+        cut >= 0 and (isinstance(size, Dynamic) or cut <= size) for size, cut in zip(x, tail, strict=True)
+    )
+    _require(fits, "cannot drop {} from shape {}", tail, x)
+    return tuple(derive("sub", size, cut) if cut else size for size, cut in zip(x, tail, strict=True))
+
+
+def gather(x: Shape, indices: Shape, axis: int) -> Shape:
+    return x[:axis] + indices + x[axis + 1 :]
+
+
+def one_hot(indices: Shape, on: Shape, off: Shape, depth: int, axis: int) -> Shape:
+    _require(product(on) == product(off) == 1, "the on and off values must be scalars, not {} and {}", on, off)
+    _require(0 <= depth < 2**31, f"the depth {depth} is outside 0 to 2^31")
+    return (*indices[:axis], depth, *indices[axis:])
+
+
+def matmul(a: Shape, b: Shape, transpose_a: bool, transpose_b: bool, panel: int, dtype: str) -> Shape:
+    _require(min(len(a), len(b)) >= 2, "shapes {} and {} are not matrices", a, b)
+    rows, depth = a[:-3:-1] if transpose_a else a[-2:]
+    other_depth, columns = b[:-3:-1] if transpose_b else b[-2:]
+    _require(may_equal(depth, other_depth), "the inner sizes of {} and {} differ", a, b)
+    _require(not (a[:-2] and b[:-2]) or agree(a[:-2], b[:-2]), "the batch sizes of {} and {} differ", a, b)
+    return (*(a[:-2] or b[:-2]), rows, columns)
+
+
+def conv2d(
+    x: Shape,
+    weights: Shape,
+    stride: tuple[int, ...],
+    dilation: tuple[int, ...],
+    pads: tuple[int, ...],
+    groups: int,
+    dtype: str,
+) -> Shape:
+    _require(len(x) == len(weights) == 4, "shapes {} and {} must both have four axes", x, weights)
+    sane = len(stride) == len(dilation) == 2 and len(pads) == 4 and min(*stride, *dilation, groups) > 0 <= min(pads)
+    _require(sane, f"stride {{}}, dilation {{}}, padding {{}} or groups {groups} is not valid", stride, dilation, pads)
+    static = [size for size in weights if isinstance(size, int) and size > 0]
+    _require(len(static) == 4, "the weights' shape {} must be static and not empty", weights)
+    filters, *window, channels = static
+    fits = may_equal(x[3], channels * groups) and filters % groups == 0
+    _require(fits, f"the channels of {{}} (NHWC) and {{}} (OHWI) do not fit {groups} group(s)", x, weights)
+    sizes = []
+    for axis in range(2):
+        slack = x[axis + 1] + (pads[2 * axis] + pads[2 * axis + 1] - (window[axis] - 1) * dilation[axis] - 1)
+        _require(isinstance(slack, Dynamic) or slack >= 0, "the window of {} does not fit in {}", weights, x)
+        sizes.append(derive("div", slack, stride[axis]) + 1)
+    return (x[0], *sizes, filters)

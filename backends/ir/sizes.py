@@ -1,0 +1,139 @@
+"""Sizes: plain integers, or products of dimensions that are known only at run time."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from kernelyard.backends.errors import InputError
+
+FUNCTIONS: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "max": max,
+    "min": min,
+    "div": lambda a, b: a // b if b else 0,
+    "mod": lambda a, b: a % b if b else 0,
+    "differ": lambda a, b: int(a != b),
+    "broadcast": lambda a, b: b if a == 1 else a,
+}
+MAX_SPELLING = 4096
+
+
+@dataclass(frozen=True, order=True)
+class Symbol:
+    """A dynamic dimension of an input or, with `function`, a size derived from two others."""
+
+    spelling: str
+    function: str = field(default="", compare=False)
+    arguments: tuple[Size, ...] = field(default=(), compare=False)
+
+
+@dataclass(frozen=True)
+class Dynamic:
+    """A constant times some symbols. Loop nests need only to multiply and divide sizes, so sums stay opaque."""
+
+    coefficient: int
+    symbols: tuple[Symbol, ...]
+
+    def __mul__(self, other: Size) -> Size:
+        coefficient, symbols = _factors(other)
+        return _from_factors(self.coefficient * coefficient, sorted(self.symbols + symbols))
+
+    __rmul__ = __mul__
+
+    def __add__(self, other: Size) -> Size:
+        return self if other == 0 else derive("add", self, other)
+
+    __radd__ = __add__
+
+    def __repr__(self) -> str:
+        names = [symbol.spelling for symbol in self.symbols]
+        return "*".join(names if self.coefficient == 1 else [str(self.coefficient), *names])
+
+
+Size: TypeAlias = int | Dynamic
+Shape: TypeAlias = tuple[Size, ...]
+
+
+def _factors(size: Size) -> tuple[int, tuple[Symbol, ...]]:
+    return (size, ()) if isinstance(size, int) else (size.coefficient, size.symbols)
+
+
+def _from_factors(coefficient: int, symbols: list[Symbol]) -> Size:
+    if len(symbols) > MAX_SPELLING:
+        raise InputError("a dynamic size is too deeply nested")
+    return Dynamic(coefficient, tuple(symbols)) if symbols and coefficient else coefficient
+
+
+def symbol(name: str) -> Dynamic:
+    """The dynamic dimension called `name`."""
+    return Dynamic(1, (Symbol(name),))
+
+
+def derive(function: str, a: Size, b: Size) -> Size:
+    """One of `FUNCTIONS` applied to two sizes."""
+    if isinstance(a, int) and isinstance(b, int):
+        return FUNCTIONS[function](a, b)
+    if function == "div" and (exact := quotient(a, b)) is not None:
+        return exact
+    spelling = f"{function}({a}, {b})"
+    if len(spelling) > MAX_SPELLING:
+        raise InputError("a dynamic size is too deeply nested")
+    return Dynamic(1, (Symbol(spelling, function, (a, b)),))
+
+
+def broadcast_sources(size: Size) -> set[Size]:
+    """The size, and every size that was broadcast to give it."""
+    match size:
+        case Dynamic(1, (Symbol(_, "broadcast", (a, b)),)):
+            return {size} | broadcast_sources(a) | broadcast_sources(b)
+    return {size}
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    """The product of sizes: the number of elements, for a shape."""
+    return math.prod(sizes)
+
+
+def quotient(a: Size, b: Size) -> Size | None:
+    """`a / b` if that is whole for every value of the symbols."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b if b and a % b == 0 else None
+    (top, above), (bottom, below) = _factors(a), _factors(b)
+    remaining = list(above)
+    for factor in below:
+        if factor not in remaining:
+            return None
+        remaining.remove(factor)
+    return _from_factors(top // bottom, remaining) if bottom and top % bottom == 0 else None
+
+
+def resolve(size: Size, dimensions: Mapping[str, int]) -> int:
+    """The value of a size, given the inputs' dynamic dimensions."""
+    if isinstance(size, int):
+        return size
+    return size.coefficient * math.prod(
+        FUNCTIONS[factor.function](*(resolve(argument, dimensions) for argument in factor.arguments))
+        if factor.function
+        else dimensions[factor.spelling]
+        for factor in size.symbols
+    )
+
+
+def may_equal(a: Size, b: Size) -> bool:
+    """False only when two sizes are known to differ."""
+    return a == b or isinstance(a, Dynamic) or isinstance(b, Dynamic)
+
+
+def dense_strides(shape: Shape) -> Shape:
+    """The strides, in elements, of a row-major tensor."""
+    strides: list[Size] = []
+    stride: Size = 1
+    for size in reversed(shape):
+        strides.append(stride)
+        stride = stride * size
+    return tuple(reversed(strides))
