@@ -1,0 +1,77 @@
+"""The range that a nest counts through, and how a reduction or product in it shapes that range."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from kernelyard.backends.ir.graph import Op
+from kernelyard.backends.ir.ops import Kind
+from kernelyard.backends.ir.sizes import Size, dense_strides, product, quotient
+from kernelyard.backends.loops import index
+from kernelyard.backends.loops.index import Index
+from kernelyard.backends.loops.kernel import Geometry
+
+
+@dataclass(frozen=True)
+class Domain:
+    """Two reductions can share a loop when their domains are equal."""
+
+    size: Size
+    kept: Index | None = None
+    """The index of the reductions' results, in a nest that reduces."""
+    product: Op | None = None
+
+    @classmethod
+    def of(cls, op: Op) -> Self:
+        """The domain in which a reduction or product is computed."""
+        if op.kind is Kind.PRODUCT:
+            return cls(op.output.size, product=op)
+        x = op.inputs[0]
+        result = tuple(1 if axis in op.attributes["axes"] else size for axis, size in enumerate(x.shape))
+        return cls(x.size, index.remap(index.flat(x.size), index.broadcasting(x.shape, result)))
+
+    def index_of(self, size: Size) -> Index | None:
+        """The index of a result with `size` elements, if this domain can make one."""
+        if size == self.size:
+            return index.flat(size)
+        if self.kept is not None and size == product(term.size for term in self.kept):
+            return self.kept
+        return None
+
+    @property
+    def columns(self) -> Size:
+        """The length of the last axis, which is never cut, in a product's nest; else 1."""
+        return self.product.output.shape[-1] if self.product else 1
+
+    def cuts(self) -> set[Size]:
+        """Where the count is cut whatever the nest computes."""
+        return {1, self.size, self.columns} | index.cuts(self.kept or ())
+
+    def allows(self, cut: Size) -> bool:
+        return cut == 1 or quotient(cut, self.columns) is not None
+
+
+def geometry(op: Op) -> Geometry:
+    """A product's sizes and strides."""
+    return _convolution(op) if op.name == "Conv2D" else _matrix_product(op)
+
+
+def _matrix_product(op: Op) -> Geometry:
+    strides = []
+    for operand, transposed in zip(op.inputs, ("transpose_a", "transpose_b"), strict=True):
+        height, width = operand.shape[-2:]
+        batch = height * width if len(operand.shape) > 2 else 0
+        strides.append((batch, 1, width) if op.attributes[transposed] else (batch, width, 1))
+    *batches, rows, columns = op.output.shape
+    depth = op.inputs[0].shape[-2 if op.attributes["transpose_a"] else -1]
+    return Geometry(product(batches), rows, columns, depth, strides[0], strides[1], op.attributes["panel"])
+
+
+def _convolution(op: Op) -> Geometry:
+    x, weights = op.inputs
+    groups, pads = op.attributes["groups"], op.attributes["pads"]
+    *pixels, filters = op.output.shape
+    assert isinstance(filters, int)
+    columns, depth = filters // groups, dense_strides(weights.shape)[0]
+    window = (*x.shape[1:], *pixels[1:], *weights.shape[1:3], *op.attributes["stride"], *op.attributes["dilation"])
+    left, right = (weights.shape[3], 0, 1), (columns * depth, 1, depth)
+    return Geometry(groups, product(pixels), columns, depth, left, right, 0, (*window, pads[0], pads[2]))

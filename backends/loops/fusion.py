@@ -1,0 +1,271 @@
+"""Fills one nest: follows each root's index back through the ops, down to loads."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from kernelyard.backends.ir.dtypes import FLOATS, computed_in
+from kernelyard.backends.ir.graph import Op, Tensor
+from kernelyard.backends.ir.meanings import Array, identity
+from kernelyard.backends.ir.ops import PRIMITIVES, Kind
+from kernelyard.backends.ir.sizes import Size, dense_strides
+from kernelyard.backends.loops import index
+from kernelyard.backends.loops.domain import Domain
+from kernelyard.backends.loops.draft import Draft, Place, Scalar, Step
+from kernelyard.backends.loops.index import Axis, Index, Tangled
+from kernelyard.backends.loops.roots import Root, behind_reshapes
+
+# A tensor wanted at more indices than this goes through memory, or recomputing it could grow exponentially.
+_MOST_INDICES = 8
+
+Request: TypeAlias = tuple[Tensor, Index]
+Rule: TypeAlias = Generator[Request, int, int]
+"""Yields the operands that it wants, is sent their steps, and returns its own. Deep chains then need no recursion."""
+
+
+@dataclass
+class Scope:
+    """What the nests of one node share."""
+
+    producers: dict[Tensor, Op]
+    rounded: set[Tensor]
+    """The float16 tensors that are rounded even between ops."""
+    temporaries: dict[Tensor, Tensor] = field(default_factory=dict)
+    """The buffer of each tensor that must pass through memory."""
+    claimed: set[Op] = field(default_factory=set)
+    """Reductions and products that some nest computes already."""
+
+    def temporary(self, tensor: Tensor) -> Tensor:
+        if tensor not in self.temporaries:
+            self.temporaries[tensor] = Tensor(tensor.name, tensor.dtype, tensor.shape)
+        return self.temporaries[tensor]
+
+
+class WantsDomain(Exception):
+    """A plain nest has met a reduction or product, and should start again in its domain."""
+
+    def __init__(self, op: Op) -> None:
+        self.op = op
+
+
+class Fusion:
+    """Only the first root may send tensors through memory. A later one that would need to raises `Tangled`."""
+
+    def __init__(self, scope: Scope, domain: Domain) -> None:
+        self.draft = Draft(domain)
+        self.claims: set[Op] = set()
+        self._scope, self._domain = scope, domain
+        self._cuts = domain.cuts()
+        self._done: dict[Request, int] = {}
+        self._wanted: Counter[Tensor] = Counter()
+
+    def add(self, root: Root) -> None:
+        """Compute a root in this nest, and store it."""
+        self._root = root
+        at = self._domain.index_of(root.size)
+        if at is None:
+            raise Tangled
+        place = Place(
+            root.buffer, root.buffer.dtype, self._remap(at, index.strided(root.shape, root.strides)), root.offset
+        )
+        number = self._resolve((root.tensor, at))
+        step = self.draft.steps[number]
+        if step.op == "round" and place.dtype == "float16" and self._dtype(step.operands[0]) == "float32":
+            number = step.operands[0]
+        self.draft.stores.append((place, number, at == self._domain.kept))
+
+    def _resolve(self, request: Request) -> int:
+        stack = [(request, self._tensor(*request))]
+        answer: int | None = None
+        while stack:
+            request, rule = stack[-1]
+            try:
+                wanted = next(rule) if answer is None else rule.send(answer)
+            except StopIteration as finished:
+                answer = self._done[request] = finished.value
+                stack.pop()
+            else:
+                if (answer := self._done.get(wanted)) is None:
+                    stack.append((wanted, self._tensor(*wanted)))
+        assert answer is not None
+        return answer
+
+    def _tensor(self, tensor: Tensor, at: Index) -> Rule:
+        if tensor.value is not None and tensor.is_scalar:
+            return self._constant(tensor.value, tensor)
+        op = self._scope.producers.get(tensor)
+        if op is None:
+            return self._load(tensor, at)
+        temporary = self._scope.temporaries.get(tensor)
+        if temporary and temporary is not self._root.buffer:
+            return self._load(self._barrier(tensor), at)
+        self._wanted[tensor] += 1
+        try:
+            if self._wanted[tensor] > _MOST_INDICES:
+                raise Tangled
+            number = yield from _RULES.get(op.name, _KIND_RULES[op.kind])(self, op, at)
+        except Tangled:
+            if temporary or self.draft.stores:
+                raise
+            return self._load(self._barrier(tensor), at)
+        return self._round(number, op) if tensor in self._scope.rounded else number
+
+    def _remap(self, at: Index, axes: list[Axis]) -> Index:
+        result = index.remap(at, axes)
+        new = index.cuts(result) - self._cuts
+        if not all(self._domain.allows(cut) and index.nested(cut, old) for cut in new for old in self._cuts | new):
+            raise Tangled
+        self._cuts |= new
+        return result
+
+    def _dtype(self, number: int) -> str:
+        return self.draft.steps[number].dtype
+
+    def _load(self, buffer: Tensor, at: Index) -> int:
+        return self.draft.add(Step("load", computed_in(buffer.dtype), (), Place(buffer, buffer.dtype, at)))
+
+    def _barrier(self, tensor: Tensor) -> Tensor:
+        buffer = self._scope.temporary(tensor)
+        self.draft.add(Step("barrier", tensor.dtype, (), buffer), self._scope.producers[tensor])
+        return buffer
+
+    def _in_memory(self, tensor: Tensor) -> Tensor:
+        """The buffer of an operand that is read at random, so cannot be computed on the way."""
+        source = behind_reshapes(tensor, self._scope.producers)
+        if source not in self._scope.producers or source.size == 0:
+            return source
+        if self.draft.stores:
+            raise Tangled
+        return self._barrier(source)
+
+    def _constant(self, value: Array, owner: Tensor) -> int:
+        dtype = computed_in(owner.dtype)
+        bits = int.from_bytes(value.astype(dtype).tobytes(), "little", signed=True)
+        return self.draft.add(Step("scalar", dtype, (), Scalar(bits, owner)))
+
+    def _size(self, size: Size, owner: object) -> int:
+        return self.draft.add(Step("scalar", "int64", (), Scalar(size, owner)))
+
+    def _round(self, number: int, op: Op) -> int:
+        step = self.draft.steps[number]
+        exact = step.op == "round" or (
+            step.op == "load" and isinstance(step.source, Place) and step.source.dtype == "float16"
+        )
+        return number if exact else self.draft.add(Step("round", "float32", (number,)), op)
+
+    def _convert(self, number: int, dtype: str, op: Op) -> int:
+        return number if self._dtype(number) == dtype else self.draft.add(Step("Cast", dtype, (number,)), op)
+
+    def _operands(self, op: Op, at: Index) -> Generator[Request, int, tuple[int, ...]]:
+        shape = op.output.shape
+        requests = [
+            (x, at if x.shape == shape else () if x.size == 1 else self._remap(at, index.broadcasting(shape, x.shape)))
+            for x in op.inputs
+        ]
+        numbers = []
+        for request in requests:
+            numbers.append((yield request))
+        return tuple(numbers)
+
+    def _elementwise(self, op: Op, at: Index) -> Rule:
+        operands = yield from self._operands(op, at)
+        return self.draft.add(Step(op.name, computed_in(op.output.dtype), operands), op)
+
+    def _cast(self, op: Op, at: Index) -> Rule:
+        number = yield op.inputs[0], at
+        if op.output.dtype != "float16":
+            return self._convert(number, op.output.dtype, op)
+        if op.inputs[0].dtype not in FLOATS:
+            number = self._convert(number, "float32", op)
+        return number if op.inputs[0].dtype == "bool" else self._round(number, op)
+
+    def _power(self, op: Op, at: Index) -> Rule:
+        exponent = op.inputs[1].value
+        if exponent is None or exponent.ndim or exponent not in (1, 2, 3):
+            return (yield from self._elementwise(op, at))
+        result = base = (yield from self._operands(op, at))[0]
+        for _ in range(int(exponent) - 1):
+            result = self.draft.add(Step("Mul", self._dtype(base), (result, base)), op)
+        return result
+
+    def _reshape(self, op: Op, at: Index) -> Rule:
+        return (yield op.inputs[0], at)
+
+    def _broadcast_to(self, op: Op, at: Index) -> Rule:
+        return (yield from self._operands(op, at))[0]
+
+    def _rearranged(self, op: Op, at: Index) -> Rule:
+        strides = dense_strides(op.inputs[0].shape)
+        order = op.attributes.get("perm", range(len(strides)))
+        return (yield op.inputs[0], self._remap(at, index.strided(op.output.shape, [strides[axis] for axis in order])))
+
+    def _join(self, op: Op, at: Index) -> Rule:
+        raise Tangled
+
+    def _gather(self, op: Op, at: Index) -> Rule:
+        (x, indices), axis, shape = op.inputs, op.attributes["axis"], op.output.shape
+        strides, picked = dense_strides(x.shape), len(indices.shape)
+        around = self._remap(at, index.strided(shape, strides[:axis] + (0,) * picked + strides[axis + 1 :]))
+        among = self._remap(at, index.broadcasting(shape, indices.shape + (1,) * (len(x.shape) - axis - 1)))
+        place = Place(self._in_memory(x), x.dtype, around)
+        choice = self._convert((yield indices, among), "int64", op)
+        operands = (choice, self._size(x.shape[axis], (op, "length")), self._size(strides[axis], (op, "stride")))
+        return self.draft.add(Step("gather", computed_in(x.dtype), operands, place), op)
+
+    def _one_hot(self, op: Op, at: Index) -> Rule:
+        (indices, on, off), axis, shape = op.inputs, op.attributes["axis"], op.output.shape
+        among = self._remap(at, index.broadcasting(shape, (*indices.shape[:axis], 1, *indices.shape[axis:])))
+        along = self._remap(at, index.strided(shape, [int(other == axis) for other in range(len(shape))]))
+        dtype = "int64" if indices.dtype.endswith("64") else "int32"
+        choice = self._convert((yield indices, among), dtype, op)
+        position = self.draft.add(Step("position", dtype, (), Place(None, dtype, along)), op)
+        hot = self.draft.add(Step("Equal", "bool", (choice, position)), op)
+        return self.draft.add(Step("Select", computed_in(on.dtype), (hot, (yield on, ()), (yield off, ()))), op)
+
+    def _claim(self, op: Op, at: Index) -> None:
+        """Check that a reduction or product is wanted just as this nest can make it."""
+        domain = Domain.of(op)
+        elsewhere = op in self._scope.claimed and op not in self.claims
+        if elsewhere and op.output not in self._scope.temporaries:
+            raise Tangled
+        plain = self._domain == Domain(self._domain.size) and not self.draft.stores
+        if plain and domain.index_of(self._root.size) is not None:
+            raise WantsDomain(op)
+        if domain != self._domain or at != domain.index_of(op.output.size):
+            raise Tangled
+        self.claims.add(op)
+
+    def _reduction(self, op: Op, at: Index) -> Rule:
+        x, combiner = op.inputs[0], PRIMITIVES[op.name].combiner
+        if x.size == 0 and combiner:
+            return self._constant(identity(combiner, x.dtype), op.output)
+        if x.size == op.output.size:
+            return (yield x, at)
+        self._claim(op, at)
+        return self.draft.add(Step(op.name, computed_in(x.dtype), ((yield x, index.flat(x.size)),)), op)
+
+    def _product(self, op: Op, at: Index) -> Rule:
+        self._claim(op, at)
+        self.draft.factors = tuple(map(self._in_memory, op.inputs))
+        yield from ()
+        return self.draft.add(Step("product", "float32"), op)
+
+
+_KIND_RULES: dict[Kind, Callable[[Fusion, Op, Index], Rule]] = {
+    Kind.ELEMENTWISE: Fusion._elementwise,
+    Kind.VIEW: Fusion._rearranged,
+    Kind.JOIN: Fusion._join,
+    Kind.LOOKUP: Fusion._gather,
+    Kind.REDUCTION: Fusion._reduction,
+    Kind.PRODUCT: Fusion._product,
+}
+_RULES: dict[str, Callable[[Fusion, Op, Index], Rule]] = {
+    "Cast": Fusion._cast,
+    "Pow": Fusion._power,
+    "Reshape": Fusion._reshape,
+    "BroadcastTo": Fusion._broadcast_to,
+    "OneHot": Fusion._one_hot,
+}

@@ -1,0 +1,173 @@
+"""A kernel's canonical form, which has no sizes, and the binding that supplies them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import xxhash
+
+from kernelyard.backends.ir.graph import Op, Tensor
+from kernelyard.backends.ir.ops import PRIMITIVES
+from kernelyard.backends.ir.sizes import Size, resolve
+
+NO_BUFFER = -1
+_LEADING_OPS = 4
+
+
+class Access(NamedTuple):
+    """An element of a buffer for each point of a nest. With `NO_BUFFER`, it is only a position."""
+
+    buffer: int
+    dtype: str
+    steps: str
+    """How the position moves along each axis: not at all (`0`), by one element (`1`), or by a bound stride (`n`)."""
+
+
+class Value(NamedTuple):
+    """One step of a nest's body: an elementwise or reducing primitive, or one of the following.
+
+    `load` reads access number `source`; `position` is that access's position; `scalar` is bound scalar number `source`;
+    `round` rounds its operand to float16; `product` is the nest's matrix product or convolution. `gather` reads access
+    `source`, moved by its first operand (an index) times its third (a stride), if the index is within its second.
+    `barrier` has no result: it says that buffer `source`, which another nest writes, must be complete first.
+    """
+
+    op: str
+    dtype: str
+    operands: tuple[int, ...] = ()
+    source: int = 0
+
+
+class Store(NamedTuple):
+    """Writes a value to an access: at each point or, if `kept`, once for each point of the kept axes."""
+
+    access: int
+    value: int
+    kept: bool
+
+
+class Product(NamedTuple):
+    """A matrix product or convolution of two buffers. Its columns are the nest's last axis, and its rows the others."""
+
+    op: str
+    left: int
+    right: int
+    dtype: str
+
+
+class Nest(NamedTuple):
+    """One perfect loop nest. All its reductions run over the same axes."""
+
+    axes: str
+    """A letter for each axis, outermost first: `k` for kept, `r` for reduced."""
+    accesses: tuple[Access, ...]
+    values: tuple[Value, ...]
+    stores: tuple[Store, ...]
+    product: Product | None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What a backend compiles: loop nests over numbered buffers.
+
+    The nests are independent of each other, unless one reads a buffer that another writes, which takes a barrier.
+    Values are also numbered through the whole kernel, nest after nest; that is how a backend names parts of it.
+    """
+
+    nests: tuple[Nest, ...]
+    basic: bool = False
+    """Asks for the plainest code: the last resort for a single op that did not compile."""
+
+    @cached_property
+    def ops(self) -> tuple[str, ...]:
+        """The primitives that it computes."""
+        return tuple(
+            nest.product.op if nest.product and value.op == "product" else value.op
+            for nest in self.nests
+            for value in nest.values
+            if value.op in PRIMITIVES or value.op == "product"
+        )
+
+    @cached_property
+    def name(self) -> str:
+        """The leading ops, and a hash of the canonical JSON."""
+        canonical = json.dumps([self.nests, self.basic], separators=(",", ":"))
+        return "_".join([*(self.ops[:_LEADING_OPS] or ["Copy"]), xxhash.xxh3_128_hexdigest(canonical.encode())])
+
+    def barriers(self) -> list[int]:
+        """One barrier value for each buffer that passes between nests, in the order of their writing."""
+        writer = {
+            nest.accesses[store.access].buffer: place for place, nest in enumerate(self.nests) for store in nest.stores
+        }
+        readers: dict[int, int] = {}
+        for number, value in enumerate(value for nest in self.nests for value in nest.values):
+            if value.op == "barrier":
+                readers.setdefault(value.source, number)
+        return [readers[buffer] for buffer in sorted(readers, key=writer.__getitem__)]
+
+
+class Geometry(NamedTuple):
+    """A product: `batch` matrices of `rows` by `columns`, each summed over `depth`. Strides in elements."""
+
+    batch: Size
+    rows: Size
+    columns: Size
+    depth: Size
+    left_strides: tuple[Size, Size, Size]
+    """Along batch, rows and depth."""
+    right_strides: tuple[Size, Size, Size]
+    """Along batch, depth and columns."""
+    panel: int = 0
+    """If not 0, the right operand is stored as row-major panels of this many columns."""
+    window: tuple[Size, ...] = ()
+    """For a convolution, whose batch is its groups: the image's height, width and channels, then the output's size, the
+    window's, the stride, the dilation and the leading padding, each as height and width."""
+
+
+class NestBinding(NamedTuple):
+    """The numbers that one nest is called with."""
+
+    sizes: tuple[Size, ...]
+    placements: tuple[tuple[Size, ...], ...]
+    """For each access, in elements: its offset, then its stride along each axis."""
+    scalars: tuple[Size, ...]
+    """Each as its bits, read as a signed 64-bit integer."""
+    geometry: Geometry | None
+
+    def numbers(self, dimensions: Mapping[str, int]) -> list[int]:
+        """All of the above in order, flattened, with dynamic sizes resolved."""
+        flat = list(self.sizes)
+        for part in (*self.placements, self.scalars, *(self.geometry or ())):
+            flat += part if isinstance(part, tuple) else (part,)
+        return [size if isinstance(size, int) else resolve(size, dimensions) for size in flat]
+
+
+@dataclass(frozen=True)
+class Binding:
+    """What ties a kernel to one fused node."""
+
+    buffers: tuple[Tensor, ...]
+    nests: tuple[NestBinding, ...]
+    origins: tuple[Op | None, ...]
+    """For each value of the kernel, the op that it came from."""
+
+    def can_overwrite(self, kernel: Kernel, output: Tensor, old: Tensor) -> bool:
+        """Whether `output` may go to the memory of `old`: each element is read only where it is also written."""
+        reads, writes = set(), set()
+        for place, (nest, bound) in enumerate(zip(kernel.nests, self.nests, strict=True)):
+            if nest.product and old in (self.buffers[nest.product.left], self.buffers[nest.product.right]):
+                return False
+            for value in nest.values:
+                if value.op in ("load", "gather") and self._tensor(nest, value.source) is old:
+                    reads.add((place, value.op == "gather" or bound.placements[value.source]))
+            writes |= {
+                (place, bound.placements[s.access]) for s in nest.stores if self._tensor(nest, s.access) is output
+            }
+        return not reads or (len(reads) == 1 and reads == writes)
+
+    def _tensor(self, nest: Nest, access: int) -> Tensor:
+        return self.buffers[nest.accesses[access].buffer]
