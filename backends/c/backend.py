@@ -1,0 +1,148 @@
+"""The C backend."""
+
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import xxhash
+
+from kernelyard.backends.base import (
+    Artifact,
+    Crashed,
+    Executable,
+    Interrupted,
+    Labels,
+    Library,
+    Linker,
+    Outcome,
+    Rejected,
+    Script,
+    Unit,
+)
+from kernelyard.backends.c import isa
+from kernelyard.backends.c.load import PRODUCTS, RUNTIME, Loaded
+from kernelyard.backends.c.render import Source, objection, render, source_file
+from kernelyard.backends.c.toolchain import Toolchain, error_line
+from kernelyard.backends.errors import SetupError
+from kernelyard.backends.loops.kernel import Kernel
+from kernelyard.backends.process import Limits
+
+# No contraction: a fused multiply-add would round, and overflow, differently from NumPy.
+_FLAGS = ("-shared", "-fPIC", "-pipe", "-w", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off")
+# The vectors are explicit, so the optimiser has little to find in a kernel.
+_KERNEL_FLAGS = ("-O1", "-fexpensive-optimizations", "-fno-asynchronous-unwind-tables", "-lm")
+_LIBRARY_FLAGS = ("-O2", "-pthread")
+
+_LIBRARY_SOURCES = {RUNTIME: '#include "runtime.c"\n', PRODUCTS: '#include "products.c"\n'}
+_LIBRARY_SECONDS = {RUNTIME: 0.7, PRODUCTS: 0.3}
+_LEAST_LIBRARY_LIMIT = 120.0
+_TRIVIAL = Kernel(())
+
+
+@cache
+def _generator_digest() -> str:
+    """Of every file that has a say in the code."""
+    root, digest = Path(__file__).parent.parent, xxhash.xxh3_64()
+    for pattern in ("ir/*.py", "loops/*.py", "c/*.py", "c/native/*.[ch]"):
+        for file in sorted(root.glob(pattern)):
+            digest.update(xxhash.xxh3_128_digest(file.read_bytes()))
+    return digest.hexdigest()
+
+
+def for_target(variant: str | None) -> "CBackend":
+    """The backend for `cpu` or `cpu:VARIANT`, with the compiler that `CC` names."""
+    return CBackend(isa.choose(variant), Toolchain.from_environment())
+
+
+@dataclass(frozen=True)
+class CBackend:
+    """Builds many kernels in one compiler run, and narrows a failed run to its culprits."""
+
+    isa: isa.Isa
+    toolchain: Toolchain
+
+    def fingerprint(self) -> Labels:
+        return (
+            ("target", f"cpu:{self.isa.name}"),
+            ("compiler", self.toolchain.identity()),
+            ("flags", " ".join((*_FLAGS, *_KERNEL_FLAGS, *self.isa.flags))),
+            ("generator", f"c {_generator_digest()}"),
+        )
+
+    def libraries(self, kernel: Kernel) -> tuple[Library, ...]:
+        return (RUNTIME, PRODUCTS) if any(nest.product for nest in kernel.nests) else (RUNTIME,)
+
+    def estimate(self, unit: Unit) -> float:
+        if isinstance(unit, Library):
+            return _LIBRARY_SECONDS[unit]
+        return sum(0.002 + 0.0002 * len(nest.values) + 0.004 * ("r" in nest.axes) for nest in unit.nests)
+
+    def compile(self, units: Sequence[Unit], limits: Limits) -> list[Outcome]:
+        outcomes: dict[str, Outcome] = {}
+        sources: dict[isa.Isa, list[Source]] = {}
+        for unit in units:
+            if isinstance(unit, Library):
+                outcomes[unit.name] = self._library(unit, limits)
+                continue
+            chosen = isa.BASELINE if unit.basic else self.isa
+            try:
+                if split := objection(unit):
+                    outcomes[unit.name] = split
+                else:
+                    sources.setdefault(chosen, []).append(render(unit, chosen))
+            except Exception:
+                outcomes[unit.name] = Crashed(traceback.format_exc())
+        for chosen, batch in sources.items():
+            outcomes |= self._kernels(batch, (*_FLAGS, *_KERNEL_FLAGS, *chosen.flags), limits, trusted=False)
+        return [outcomes[unit.name] for unit in units]
+
+    def _library(self, library: Library, limits: Limits) -> Outcome:
+        # The user's limit is for kernels, which can be split. This cannot.
+        limits = replace(limits, seconds=max(limits.seconds, _LEAST_LIBRARY_LIMIT))
+        start, flags = time.perf_counter(), (*_FLAGS, *_LIBRARY_FLAGS, *self.isa.flags)
+        result = self.toolchain.compile(_LIBRARY_SOURCES[library], flags, [library.name], limits)
+        if isinstance(result, bytes):
+            return Artifact(library.name, time.perf_counter() - start, result)
+        if isinstance(result, Interrupted):
+            return result
+        raise self.toolchain.broken(result.message)
+
+    def _kernels(self, batch: list[Source], flags: Sequence[str], limits: Limits, trusted: bool) -> dict[str, Outcome]:
+        """A failure counts against a kernel only once a trivial one has been seen to compile."""
+        start, text, names = time.perf_counter(), source_file(batch), [source.name for source in batch]
+        result = self.toolchain.compile(text, flags, names, limits)
+        if isinstance(result, bytes):
+            seconds = (time.perf_counter() - start) / len(batch)
+            return {name: Artifact(name, seconds, result) for name in names}
+        if not isinstance(result, Interrupted) and (not trusted or len(batch) == 1):
+            result = self._probe(flags, limits) or result
+        if isinstance(result, Interrupted):
+            return dict.fromkeys(names, result)
+        if len(batch) > 1:
+            halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
+            return {name: it for half in halves for name, it in self._kernels(half, flags, limits, True).items()}
+        if isinstance(result, Rejected) and (line := error_line(result.message)):
+            result = replace(result, culprit=batch[0].culprit(text, line))
+        return {names[0]: result}
+
+    def _probe(self, flags: Sequence[str], limits: Limits) -> Interrupted | None:
+        result = self.toolchain.compile(source_file([render(_TRIVIAL, self.isa)]), flags, [_TRIVIAL.name], limits)
+        if isinstance(result, bytes | Interrupted):
+            return None if isinstance(result, bytes) else result
+        raise self.toolchain.broken(f"even a trivial kernel fails: {result.message}")
+
+    def load(self, artifacts: Mapping[str, Artifact], threads: int) -> Linker:
+        missing = self.isa.missing()
+        if not missing:
+            return Loaded(artifacts, threads)
+
+        def refuse(script: Script) -> Executable:
+            def execute(arguments: object) -> None:
+                raise SetupError(f"this CPU cannot run cpu:{self.isa.name}: it lacks {', '.join(missing)}")
+
+            return execute
+
+        return refuse

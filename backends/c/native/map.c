@@ -1,0 +1,55 @@
+/* Nests that reduce nothing: elementwise work, broadcasts, transposes, and what follows a product. */
+#include "runtime.h"
+
+enum { TRANSPOSED_SIDE = 64 };
+
+typedef struct {
+    const ky_call *call;
+    grid tiles;
+    char *staging;
+} map_job;
+
+static void map_tiles(const void *context, int64_t begin, int64_t end, int thread) {
+    const map_job *job = context;
+    const ky_call *call = job->call;
+    window view;
+    view.row_axis = call->nest->row_axis, view.column_axis = call->nest->rank - 1;
+    view.staging = job->staging + thread * call->staging;
+    seek(&job->tiles, call, begin, view.at);
+    for (; begin < end; begin++, advance(&job->tiles, call, view.at)) {
+        view.rows = extent(&job->tiles, call, view.at, view.row_axis);
+        view.columns = extent(&job->tiles, call, view.at, view.column_axis);
+        run_tile(call, call->nest->passes, &view);
+    }
+}
+
+static int map(const ky_call *call) {
+    const int row_axis = call->nest->row_axis, column_axis = call->nest->rank - 1;
+    const int64_t rows = length(call, row_axis), columns = call->sizes[column_axis];
+    /* A staged tile is small enough to stay in the first cache, and square if it can be. */
+    const int64_t points = call->staging ? TRANSPOSED_SIDE * TRANSPOSED_SIDE : KY_TILE;
+    const int64_t widest = call->staging ? points / ky_min(ky_max(rows, 1), TRANSPOSED_SIDE) / 16 * 16 : points;
+    const int64_t width = even_step(columns, widest), tallest = points / width;
+    const int64_t height = even_step(rows, tallest > 16 ? tallest / 16 * 16 : tallest);
+    map_job job;
+    job.call = call, job.tiles.rank = 0, job.tiles.count = 1, job.staging = 0;
+    for (int axis = 0; axis <= column_axis; axis++)
+        cover(&job.tiles, call, axis, axis == column_axis ? width : axis == row_axis ? height : 1);
+    if (call->staging && !(job.staging = workspace(call->threads * call->staging))) return 0;
+    if (job.tiles.count) parallel(map_tiles, &job, job.tiles.count, cycles_of(call), call->threads);
+    return 1;
+}
+
+static void finish(const ky_call *call, ky_cursor block, int64_t row, int64_t rows, int64_t column, int64_t columns,
+                   char *staging) {
+    window view;
+    view.column_axis = call->nest->rank - 1, view.row_axis = view.column_axis - 1;
+    view.at[view.column_axis] = column, view.columns = columns, view.product = block, view.staging = staging;
+    for (const int64_t end = row + rows; row < end; row += view.rows, view.product.at += view.rows * block.row) {
+        int64_t rest = row;
+        for (int axis = view.row_axis; axis >= 0; rest /= call->sizes[axis--]) view.at[axis] = rest % call->sizes[axis];
+        view.rows = ky_min(end - row, KY_TILE / columns);
+        if (view.row_axis != KY_NO_AXIS) view.rows = ky_min(view.rows, call->sizes[view.row_axis] - view.at[view.row_axis]);
+        run_tile(call, call->nest->passes, &view);
+    }
+}

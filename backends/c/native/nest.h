@@ -1,0 +1,79 @@
+/* The contract between a generated kernel and the runtime.
+ *
+ * A kernel is a table of nests, and a nest a list of passes. A pass's body computes one two-dimensional tile whose
+ * columns are dense. The runtime does the rest: outer axes, tiling, threads, and copying through a buffer whatever is
+ * not dense. So kernels are small, and the same whatever the sizes. */
+#pragma once
+
+typedef __INT8_TYPE__ int8_t;
+typedef __INT16_TYPE__ int16_t;
+typedef __INT32_TYPE__ int32_t;
+typedef __INT64_TYPE__ int64_t;
+typedef __UINT8_TYPE__ uint8_t;
+typedef __UINT16_TYPE__ uint16_t;
+typedef __UINT32_TYPE__ uint32_t;
+typedef __UINT64_TYPE__ uint64_t;
+
+enum { KY_MAX_AXES = 32, KY_MAX_OPERANDS = 96, KY_NO_AXIS = -1 };
+
+/* An operand's first element in a tile, and the bytes from one row, and one column, to the next. */
+typedef struct {
+    char *at;
+    int64_t row, column;
+} ky_cursor;
+
+typedef struct {
+    int64_t rows, columns;
+    const int64_t *scalars;
+    ky_cursor operands[KY_MAX_OPERANDS];
+} ky_tile;
+
+typedef enum {
+    KY_READ,    /* read as dense columns */
+    KY_WRITE,   /* written as dense columns */
+    KY_AS_IS,   /* the body follows the strides itself */
+    KY_SLOT,    /* scratch, with one element for each kept point */
+    KY_PARTIAL, /* the same, but each part of the reduced range has its own */
+    KY_PRODUCT, /* the nest's matrix product, as floats */
+} ky_role;
+
+typedef struct {
+    ky_role role;
+    int size;   /* bytes in an element */
+    int buffer; /* negative for a bare position */
+    int index;  /* of the access or slot */
+} ky_operand;
+
+/* A kept pass has the kept points as its columns, and as its rows the partial results that it must combine. */
+typedef struct {
+    void (*body)(const ky_tile *);
+    int kept, count;
+    const ky_operand *operands;
+} ky_pass;
+
+typedef struct {
+    int size;
+    int64_t start; /* the bits that each element holds before the first pass */
+} ky_slot;
+
+typedef struct {
+    int convolution, half, left, right;
+} ky_product;
+
+/* A tile's columns are the last axis. A nest is called with `words` numbers: the axes' sizes, then each access's
+ * offset and strides in elements, then the scalars, then a product's geometry. */
+typedef struct {
+    int rank, row_axis;
+    uint32_t reduced; /* a bit for each axis */
+    int accesses, scalars, words;
+    int cost; /* roughly the cycles that 16 points take */
+    int pass_count, slot_count;
+    const ky_pass *passes;
+    const ky_slot *slots;
+    const ky_product *product;
+} ky_nest;
+
+typedef struct {
+    int count;
+    const ky_nest *nests;
+} ky_kernel;

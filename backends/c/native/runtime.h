@@ -1,0 +1,42 @@
+/* What the parts of the runtime share. */
+#pragma once
+#include "vector.h"
+
+enum {
+    KY_TILE = 8192, /* the most points in a tile */
+    KY_MAX_THREADS = 256,
+};
+
+typedef struct ky_call ky_call;
+typedef void ky_task(const void *job, int64_t begin, int64_t end, int thread);
+
+/* Products are a library of their own, which most builds never compile. It reaches the runtime through this table. */
+typedef struct {
+    /* Runs a task over parts of 0 to `count`, on as many of `threads` as its `cycles` are worth. */
+    void (*parallel)(ky_task *task, const void *job, int64_t count, double cycles, int threads);
+    /* The calling thread's scratch, aligned to 64 bytes, until it asks again; null without memory. */
+    char *(*workspace)(int64_t bytes);
+    void (*copy)(ky_cursor to, ky_cursor from, int64_t rows, int64_t columns, int size);
+    /* Runs a nest's pass on a block of its product. */
+    void (*finish)(const ky_call *call, ky_cursor block, int64_t row, int64_t rows, int64_t column, int64_t columns,
+                   char *staging);
+} ky_services;
+
+/* One nest, with its numbers and buffers. */
+struct ky_call {
+    const ky_nest *nest;
+    const int64_t *sizes, *placements, *scalars;
+    const int64_t *slots; /* for each buffer of the kernel, its place in `arrays` */
+    char *const *arrays;
+    int64_t staging; /* the bytes that a thread needs for operands that are not dense */
+    int threads;
+};
+
+/* Returns 0 if memory ran out. */
+typedef int ky_multiplier(const ky_call *call, const ky_services *services);
+
+KY_INLINE char *ky_buffer(const ky_call *call, int buffer) { return buffer < 0 ? 0 : call->arrays[call->slots[buffer]]; }
+KY_INLINE int64_t ky_min(int64_t a, int64_t b) { return a < b ? a : b; }
+KY_INLINE int64_t ky_max(int64_t a, int64_t b) { return a > b ? a : b; }
+KY_INLINE int64_t ky_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+KY_INLINE int64_t ky_round_up(int64_t a, int64_t b) { return ky_ceil_div(a, b) * b; }

@@ -1,0 +1,164 @@
+/* Runs a whole script in one call from Python: checks the arguments, allocates the outputs, launches every kernel. */
+#include "runtime.h"
+
+/* Python's stable ABI, declared here so that its headers are not needed. */
+typedef struct object object;
+typedef struct {
+    const char *name;
+    object *(*function)(object *, object *);
+    int flags;
+    const char *doc;
+} method;
+enum { METH_O = 8 };
+object *PyCFunction_NewEx(const method *, object *, object *);
+object *PyObject_CallObject(object *, object *);
+object *PyTuple_New(long);
+long PyTuple_Size(object *);
+object *PyTuple_GetItem(object *, long);
+int PyTuple_SetItem(object *, long, object *);
+char *PyBytes_AsString(object *);
+object *PyErr_NoMemory(void);
+void *PyEval_SaveThread(void);
+void PyEval_RestoreThread(void *);
+void Py_IncRef(object *);
+void Py_DecRef(object *);
+
+/* The start of a NumPy array, which NumPy's ABI fixes; `type` is the last field of Python's object header. */
+typedef struct {
+    object *type;
+    char *data;
+    int rank;
+    int64_t *shape, *strides;
+    object *base, *dtype;
+    int flags;
+} ndarray;
+enum { DENSE = 0x1, ALIGNED = 0x100, WRITABLE = 0x400 };
+
+/* A script is 64-bit words: this header, then the records that it points to by their offsets in words. */
+typedef struct {
+    object *none, *array_type, *allocate;
+    int64_t type_offset;
+    ky_multiplier *multiply;
+    int64_t threads, arena;
+    int64_t inputs, outputs, constants, temporaries, launches, copies; /* how many */
+    int64_t words[];
+} script;
+
+typedef struct {
+    object *dtype;
+    int64_t assigned, bytes, rank;
+    const int64_t shape; /* an offset */
+} input;
+
+typedef struct {
+    object *given;     /* returned as it is, if not null */
+    object *arguments; /* else those for `allocate` */
+} output;
+
+typedef struct {
+    const ky_kernel *kernel;
+    int64_t slots, numbers; /* offsets */
+} launch;
+
+typedef struct {
+    int64_t to, from, bytes;
+} assignment;
+
+static const ky_services services = {parallel, workspace, copy, finish};
+
+static int64_t staging_bytes(const ky_call *call) {
+    const ky_nest *nest = call->nest;
+    int64_t most = 0;
+    for (const ky_pass *pass = nest->passes; pass < nest->passes + nest->pass_count; pass++) {
+        const int column_axis = pass->kept ? last_kept_axis(nest) : nest->rank - 1;
+        int64_t bytes = 0;
+        for (const ky_operand *operand = pass->operands; operand < pass->operands + pass->count; operand++)
+            bytes += needs_staging(call, operand, column_axis) ? KY_TILE * operand->size : 0;
+        most = ky_max(most, bytes);
+    }
+    return most;
+}
+
+static int run_kernel(const script *self, const launch *step, char *const *arrays) {
+    const int64_t *numbers = self->words + step->numbers;
+    const ky_nest *nest = step->kernel->nests;
+    for (const ky_nest *end = nest + step->kernel->count; nest < end; numbers += nest++->words) {
+        const int64_t *placements = numbers + nest->rank, *scalars = placements + nest->accesses * (nest->rank + 1);
+        ky_call call = {nest, numbers, placements, scalars, self->words + step->slots, arrays, 0, self->threads};
+        call.staging = staging_bytes(&call);
+        if (!(nest->product ? self->multiply(&call, &services) : nest->reduced ? reduce(&call) : map(&call))) return 0;
+    }
+    return 1;
+}
+
+static const ndarray *as_array(const script *self, object *array) { return (void *)((char *)array + self->type_offset); }
+
+static int accept_arguments(const script *self, const input *inputs, object *arguments, char **arrays) {
+    if (PyTuple_Size(arguments) != self->inputs) return 0;
+    for (int64_t k = 0; k < self->inputs; k++) {
+        const ndarray *array = as_array(self, PyTuple_GetItem(arguments, k));
+        const int flags = DENSE | ALIGNED | (inputs[k].assigned ? WRITABLE : 0);
+        if (array->type != self->array_type || array->dtype != inputs[k].dtype) return 0;
+        if (array->rank != inputs[k].rank || (array->flags & flags) != flags) return 0;
+        for (int axis = 0; axis < array->rank; axis++)
+            if (array->shape[axis] != self->words[inputs[k].shape + axis]) return 0;
+        arrays[k] = array->data;
+    }
+    for (int64_t k = 0; k < self->inputs; k++)
+        for (int64_t other = 0; inputs[k].assigned && inputs[k].bytes && other < self->inputs; other++)
+            if (other != k && inputs[other].bytes && arrays[k] < arrays[other] + inputs[other].bytes &&
+                arrays[other] < arrays[k] + inputs[k].bytes)
+                return 0;
+    return 1;
+}
+
+static object *allocate_outputs(const script *self, const output *outputs, char **arrays) {
+    object *results = PyTuple_New(self->outputs);
+    for (int64_t k = 0; results && k < self->outputs; k++) {
+        Py_IncRef(outputs[k].given);
+        object *result = outputs[k].given ? outputs[k].given : PyObject_CallObject(self->allocate, outputs[k].arguments);
+        if (!result) return Py_DecRef(results), (object *)0;
+        arrays[k] = as_array(self, result)->data;
+        PyTuple_SetItem(results, k, result);
+    }
+    return results;
+}
+
+/* `places` holds each constant's address, then each temporary's offset; the launches and assignments follow. */
+static int run_launches(const script *self, const int64_t *places, char **arrays) {
+    char *scratch = 0, **next = arrays + self->inputs + self->outputs;
+    if (self->temporaries && !(scratch = arena(self->arena))) return 0;
+    for (int64_t k = 0; k < self->constants; k++) *next++ = (char *)*places++;
+    for (int64_t k = 0; k < self->temporaries; k++) *next++ = scratch + *places++;
+    const launch *launches = (const launch *)places;
+    for (int64_t k = 0; k < self->launches; k++)
+        if (!run_kernel(self, &launches[k], arrays)) return 0;
+    const assignment *copies = (const assignment *)(launches + self->launches);
+    for (int64_t k = 0; k < self->copies; k++) __builtin_memcpy(arrays[copies[k].to], arrays[copies[k].from], copies[k].bytes);
+    return 1;
+}
+
+static object *execute(object *state, object *arguments) {
+    const script *self = (const script *)PyBytes_AsString(PyTuple_GetItem(state, 0));
+    const input *inputs = (const input *)self->words;
+    const output *outputs = (const output *)(inputs + self->inputs);
+    const int64_t count = self->inputs + self->outputs + self->constants + self->temporaries;
+    char *few[256], **arrays = count <= 256 ? few : malloc(count * sizeof *arrays);
+    if (!arrays) return PyErr_NoMemory();
+    object *results = self->none;
+    if (!accept_arguments(self, inputs, arguments, arrays)) Py_IncRef(results);
+    else if ((results = allocate_outputs(self, outputs, arrays + self->inputs))) {
+        void *interpreter = PyEval_SaveThread();
+        const int done = run_launches(self, (const int64_t *)(outputs + self->outputs), arrays);
+        PyEval_RestoreThread(interpreter);
+        if (!done) Py_DecRef(results), results = PyErr_NoMemory();
+    }
+    if (arrays != few) free(arrays);
+    return results;
+}
+
+/* `state` is a tuple of the script's bytes and whatever they point to. */
+object *ky_runtime(object *state) {
+    static const method definition = {"execute", execute, METH_O, 0};
+    return PyCFunction_NewEx(&definition, state, 0);
+}

@@ -1,0 +1,108 @@
+/* Runs one pass on one tile. */
+#include "runtime.h"
+
+/* A tile's place and shape in its nest. */
+typedef struct {
+    int64_t at[KY_MAX_AXES];
+    int row_axis, column_axis;
+    int64_t rows, columns;
+    ky_cursor product;
+    char *slots, *staging;
+    int64_t slot_bytes, part_bytes, part;
+} window;
+
+static const int64_t *strides_of(const ky_call *call, const ky_operand *operand) {
+    return call->placements + operand->index * (call->nest->rank + 1) + 1;
+}
+
+static int needs_staging(const ky_call *call, const ky_operand *operand, int column_axis) {
+    return operand->role <= KY_WRITE && column_axis != KY_NO_AXIS && strides_of(call, operand)[column_axis] != 1;
+}
+
+static ky_cursor locate(const ky_call *call, const ky_pass *pass, const ky_operand *operand, const window *view) {
+    const int size = operand->size;
+    if (operand->role == KY_PRODUCT) return view->product;
+    if (operand->role >= KY_SLOT) {
+        const int64_t part = operand->role == KY_PARTIAL ? view->part : 0;
+        char *at = view->slots + part * view->part_bytes + operand->index * view->slot_bytes;
+        return (ky_cursor){at, pass->kept ? view->part_bytes : size, size};
+    }
+    const int64_t *strides = strides_of(call, operand);
+    int64_t offset = strides[-1];
+    for (int axis = 0; axis < call->nest->rank; axis++) offset += view->at[axis] * strides[axis];
+    return (ky_cursor){ky_buffer(call, operand->buffer) + offset * size,
+                       view->row_axis == KY_NO_AXIS ? 0 : strides[view->row_axis] * size,
+                       view->column_axis == KY_NO_AXIS ? 0 : strides[view->column_axis] * size};
+}
+
+static void run_tile(const ky_call *call, const ky_pass *pass, const window *view) {
+    ky_tile tile;
+    tile.rows = view->rows, tile.columns = view->columns, tile.scalars = call->scalars;
+    const int64_t rows = pass->kept ? 1 : view->rows;
+    char *staging = view->staging;
+    for (int k = 0; k < pass->count; k++) {
+        const ky_operand *operand = &pass->operands[k];
+        tile.operands[k] = locate(call, pass, operand, view);
+        if (call->staging && needs_staging(call, operand, view->column_axis)) {
+            const ky_cursor dense = {staging, view->columns * operand->size, operand->size};
+            if (operand->role == KY_READ) copy(dense, tile.operands[k], rows, view->columns, operand->size);
+            tile.operands[k] = dense;
+            staging += ky_round_up(rows * dense.row, 64);
+        }
+    }
+    pass->body(&tile);
+    for (int k = 0; staging != view->staging && k < pass->count; k++) {
+        const ky_operand *operand = &pass->operands[k];
+        if (operand->role == KY_WRITE && needs_staging(call, operand, view->column_axis))
+            copy(locate(call, pass, operand, view), tile.operands[k], rows, view->columns, operand->size);
+    }
+}
+
+/* The tiles that cover some axes of a nest, in order. */
+typedef struct {
+    int rank;
+    int axes[KY_MAX_AXES];
+    int64_t steps[KY_MAX_AXES]; /* by the nest's axis */
+    int64_t count;
+} grid;
+
+static void cover(grid *tiles, const ky_call *call, int axis, int64_t step) {
+    tiles->axes[tiles->rank++] = axis;
+    tiles->steps[axis] = step;
+    tiles->count *= ky_ceil_div(call->sizes[axis], step);
+}
+
+static void seek(const grid *tiles, const ky_call *call, int64_t number, int64_t *at) {
+    for (int place = tiles->rank - 1; place >= 0; place--) {
+        const int axis = tiles->axes[place];
+        const int64_t along = number ? ky_ceil_div(call->sizes[axis], tiles->steps[axis]) : 1;
+        at[axis] = number % along * tiles->steps[axis];
+        number /= along;
+    }
+}
+
+static void advance(const grid *tiles, const ky_call *call, int64_t *at) {
+    for (int place = tiles->rank - 1; place >= 0; place--) {
+        const int axis = tiles->axes[place];
+        if ((at[axis] += tiles->steps[axis]) < call->sizes[axis]) return;
+        at[axis] = 0;
+    }
+}
+
+static int64_t extent(const grid *tiles, const ky_call *call, const int64_t *at, int axis) {
+    return axis == KY_NO_AXIS ? 1 : ky_min(tiles->steps[axis], call->sizes[axis] - at[axis]);
+}
+
+static int64_t length(const ky_call *call, int axis) { return axis == KY_NO_AXIS ? 1 : call->sizes[axis]; }
+
+/* A step of at most `most` that cuts a length evenly, in whole vectors. */
+static int64_t even_step(int64_t total, int64_t most) {
+    if (total <= most) return ky_max(total, 1);
+    return ky_min(most, ky_round_up(ky_ceil_div(total, ky_ceil_div(total, most)), 16));
+}
+
+static double cycles_of(const ky_call *call) {
+    double cycles = call->nest->cost / 16. + (call->staging ? 0.5 : 0);
+    for (int axis = 0; axis < call->nest->rank; axis++) cycles *= call->sizes[axis];
+    return cycles;
+}

@@ -1,0 +1,204 @@
+/* Vectors of KY_LANES elements of each dtype, and moving them to and from memory.
+ *
+ * This includes no system header: immintrin.h alone takes longer to compile than twenty kernels. */
+#pragma once
+#include "nest.h"
+
+#if defined __AVX512F__
+#define KY_LANES 16
+#define KY_EACH_LANE(f) {f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)}
+#elif defined __AVX2__
+#define KY_LANES 8
+#define KY_EACH_LANE(f) {f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)}
+#else
+#define KY_LANES 4
+#define KY_EACH_LANE(f) {f(0), f(1), f(2), f(3)}
+#endif
+
+#define KY_INLINE static inline __attribute__((always_inline))
+#define KY_VECTOR(element) element __attribute__((vector_size(KY_LANES * sizeof(element))))
+#define ky_convert __builtin_convertvector
+#define KY_FOR_LANES for (int lane = 0; lane < KY_LANES; lane++)
+
+typedef KY_VECTOR(int8_t) ky_int8;
+typedef KY_VECTOR(int16_t) ky_int16;
+typedef KY_VECTOR(int32_t) ky_int32;
+typedef KY_VECTOR(int64_t) ky_int64;
+typedef KY_VECTOR(uint8_t) ky_uint8;
+typedef KY_VECTOR(uint16_t) ky_uint16;
+typedef KY_VECTOR(uint32_t) ky_uint32;
+typedef KY_VECTOR(uint64_t) ky_uint64;
+typedef KY_VECTOR(float) ky_float32;
+typedef KY_VECTOR(double) ky_float64;
+typedef ky_int32 ky_bool;       /* all ones, or all zeros */
+typedef ky_uint64 ky_complex64; /* the real part in the low half */
+
+#define KY_LANE_NUMBER(lane) lane
+#define KY_LANE_NUMBERS ((ky_int32)KY_EACH_LANE(KY_LANE_NUMBER))
+#define KY_THE_SAME(lane) x
+
+/* How many lanes hold an element, when `left` remain. */
+KY_INLINE int ky_lanes(int64_t left) { return left < KY_LANES ? left : KY_LANES; }
+
+/* ky_load_BITS and ky_store_BITS touch the first n elements only. Loads leave the other lanes zero. */
+#define KY_COPYING_MOVES(bits)                                        \
+    KY_INLINE ky_int##bits ky_load_##bits(const void *at, int n) {    \
+        ky_int##bits v = {0};                                         \
+        __builtin_memcpy(&v, at, n * (bits / 8));                     \
+        return v;                                                     \
+    }                                                                 \
+    KY_INLINE void ky_store_##bits(void *at, ky_int##bits v, int n) { \
+        __builtin_memcpy(at, &v, n * (bits / 8));                     \
+    }
+
+#if defined __AVX512F__
+#define KY_MASK(n) __builtin_ia32_bzhi_si(0xffff, n)
+#define KY_MASKED_MOVES(bits, element, name)                                                      \
+    KY_INLINE ky_int##bits ky_load_##bits(const void *at, int n) {                                \
+        return (ky_int##bits)__builtin_ia32_load##name(at, (KY_VECTOR(element)){0}, KY_MASK(n));  \
+    }                                                                                             \
+    KY_INLINE void ky_store_##bits(void *at, ky_int##bits v, int n) {                             \
+        __builtin_ia32_store##name(at, (KY_VECTOR(element))v, KY_MASK(n));                        \
+    }
+KY_MASKED_MOVES(8, char, dquqi128_mask)
+KY_MASKED_MOVES(16, short, dquhi256_mask)
+KY_MASKED_MOVES(32, int, dqusi512_mask)
+
+typedef union {
+    ky_int64 whole;
+    long long __attribute__((vector_size(64))) half[2];
+} ky_halves;
+
+KY_INLINE ky_int64 ky_load_64(const void *at, int n) {
+    ky_halves v = {{0}};
+    v.half[0] = __builtin_ia32_loaddqudi512_mask(at, v.half[0], KY_MASK(n) & 0xff);
+    v.half[1] = __builtin_ia32_loaddqudi512_mask(at + 64, v.half[1], KY_MASK(n) >> 8);
+    return v.whole;
+}
+
+KY_INLINE void ky_store_64(void *at, ky_int64 v, int n) {
+    __builtin_ia32_storedqudi512_mask(at, (ky_halves){v}.half[0], KY_MASK(n) & 0xff);
+    __builtin_ia32_storedqudi512_mask(at + 64, (ky_halves){v}.half[1], KY_MASK(n) >> 8);
+}
+#else
+KY_COPYING_MOVES(8)
+KY_COPYING_MOVES(16)
+KY_COPYING_MOVES(64)
+#if defined __AVX2__
+KY_INLINE ky_int32 ky_load_32(const void *at, int n) {
+    ky_int32 v;
+    if (!__builtin_constant_p(n) || n < KY_LANES) return __builtin_ia32_maskloadd256(at, KY_LANE_NUMBERS < n);
+    __builtin_memcpy(&v, at, sizeof v);
+    return v;
+}
+
+KY_INLINE void ky_store_32(void *at, ky_int32 v, int n) {
+    if (n < KY_LANES) __builtin_ia32_maskstored256(at, KY_LANE_NUMBERS < n, v);
+    else __builtin_memcpy(at, &v, sizeof v);
+}
+#else
+KY_COPYING_MOVES(32)
+#endif
+#endif
+
+/* Lanes of `a` and `b`, numbered through both, in the constant order `from`. */
+#if defined __clang__
+#define ky_shuffle(a, b, from)                                                                        \
+    ({                                                                                                \
+        __typeof__((a) + (a)) picked;                                                                 \
+        _Pragma("unroll") KY_FOR_LANES picked[lane] = ((from)[lane] < KY_LANES ? a : b)[(from)[lane] % KY_LANES]; \
+        picked;                                                                                       \
+    })
+#else
+#define ky_shuffle(a, b, from) __builtin_shuffle(a, b, ky_convert(from, __typeof__((a) < (b))))
+#endif
+#define ky_swap_lanes(v, distance) ky_shuffle(v, v, KY_LANE_NUMBERS ^ (distance))
+
+/* Where the compiler would go lane by lane, or the builtins differ between compilers, the instruction is named. */
+#define KY_INSTRUCTION(name, type, x) ({ type result; __asm__(name " %1, %0" : "=v"(result) : "v"(x)); result; })
+
+#if defined __AVX512F__
+KY_INLINE ky_int32 ky_widen_8(ky_int8 v) { return KY_INSTRUCTION("vpmovzxbd", ky_int32, v); }
+KY_INLINE ky_int32 ky_widen_16(ky_int16 v) { return KY_INSTRUCTION("vpmovzxwd", ky_int32, v); }
+KY_INLINE ky_int8 ky_narrow_8(ky_int32 v) { return KY_INSTRUCTION("vpmovdb", ky_int8, v); }
+KY_INLINE ky_int16 ky_narrow_16(ky_int32 v) { return KY_INSTRUCTION("vpmovdw", ky_int16, v); }
+#else
+KY_INLINE ky_int32 ky_widen_16(ky_int16 v) { return ky_convert((ky_uint16)v, ky_int32); }
+KY_INLINE ky_int32 ky_widen_8(ky_int8 v) { return ky_widen_16(ky_convert((ky_uint8)v, ky_int16)); }
+KY_INLINE ky_int16 ky_narrow_16(ky_int32 v) { return ky_convert(v, ky_int16); }
+KY_INLINE ky_int8 ky_narrow_8(ky_int32 v) { return ky_convert(ky_narrow_16(v), ky_int8); }
+#endif
+
+#define KY_REGISTER_TYPE(dtype, element, bits)                                                 \
+    KY_INLINE ky_##dtype ky_splat_##dtype(element x) { return (ky_##dtype)KY_EACH_LANE(KY_THE_SAME); } \
+    KY_INLINE ky_##dtype ky_select_##dtype(ky_bool condition, ky_##dtype yes, ky_##dtype no) { \
+        const ky_int##bits mask = ky_convert(condition, ky_int##bits);                         \
+        return (ky_##dtype)((mask & (ky_int##bits)yes) | (~mask & (ky_int##bits)no));          \
+    }                                                                                          \
+    KY_INLINE ky_##dtype ky_decode_##dtype(ky_int##bits v) { return (ky_##dtype)v; }           \
+    KY_INLINE ky_int##bits ky_encode_##dtype(ky_##dtype v) { return (ky_int##bits)v; }
+
+KY_REGISTER_TYPE(int8, int8_t, 8)
+KY_REGISTER_TYPE(int16, int16_t, 16)
+KY_REGISTER_TYPE(int32, int32_t, 32)
+KY_REGISTER_TYPE(int64, int64_t, 64)
+KY_REGISTER_TYPE(uint8, uint8_t, 8)
+KY_REGISTER_TYPE(uint16, uint16_t, 16)
+KY_REGISTER_TYPE(uint32, uint32_t, 32)
+KY_REGISTER_TYPE(uint64, uint64_t, 64)
+KY_REGISTER_TYPE(float32, float, 32)
+KY_REGISTER_TYPE(float64, double, 64)
+KY_REGISTER_TYPE(complex64, uint64_t, 64)
+
+#define ky_select_bool ky_select_int32
+KY_INLINE ky_bool ky_decode_bool(ky_int8 v) { return ky_widen_8(v) != 0; }
+KY_INLINE ky_int8 ky_encode_bool(ky_bool v) { return ky_narrow_8(v & 1); }
+
+#if defined __F16C__
+KY_INLINE ky_float32 ky_decode_float16(ky_int16 v) { return KY_INSTRUCTION("vcvtph2ps", ky_float32, v); }
+KY_INLINE ky_int16 ky_encode_float16(ky_float32 v) { return KY_INSTRUCTION("vcvtps2ph $0,", ky_int16, v); }
+#else
+KY_INLINE ky_float32 ky_decode_float16(ky_int16 v) {
+    const ky_int32 bits = ky_widen_16(v), magnitude = bits & 0x7fff;
+    const ky_int32 normal = ((magnitude << 13) + (112 << 23)) | ((magnitude >= 0x7c00) & 0x7f800000);
+    const ky_int32 denormal = (ky_int32)(ky_convert(magnitude, ky_float32) * 0x1p-24f);
+    return (ky_float32)(ky_select_int32(magnitude < 0x400, denormal, normal) | (bits & 0x8000) << 16);
+}
+
+KY_INLINE ky_int16 ky_encode_float16(ky_float32 v) {
+    const ky_int32 magnitude = (ky_int32)v & 0x7fffffff, sign = (ky_int32)v >> 16 & 0x8000;
+    const ky_int32 normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    /* Beside 0.5 a float's step is 2^-24, so the addition does the rounding. */
+    const ky_int32 denormal = (ky_int32)((ky_float32)magnitude + 0.5f) - 0x3f000000;
+    const ky_int32 finite = ky_select_int32(magnitude < 113 << 23, denormal, normal);
+    const ky_int32 beyond = 0x7c00 | ((magnitude > 0x7f800000) & 0x200);
+    return ky_narrow_16(ky_select_int32(magnitude < 143 << 23, finite, beyond) | sign);
+}
+#endif
+
+/* What kernels use: `bits` is the width of `dtype` in memory. */
+#define ky_load(dtype, bits, at, n) ky_decode_##dtype(ky_load_##bits(at, n))
+#define ky_store(dtype, bits, at, v, n) ky_store_##bits(at, ky_encode_##dtype(v), n)
+#define ky_broadcast(dtype, bits, at) ky_decode_##dtype(ky_splat_int##bits(*(const int##bits##_t *)(at)))
+
+KY_INLINE int64_t ky_wrap_index(int64_t index, int64_t length) { return index < 0 ? index + length : index; }
+
+/* Lane by lane: `index` elements of `stride` along, or zero if it is not within `length`. */
+#define ky_gather(dtype, bits, at, step, index, length, stride, n)                              \
+    ({                                                                                          \
+        ky_int##bits found = {0};                                                               \
+        for (int lane = 0; lane < (n); lane++) {                                                \
+            const uint64_t chosen = ky_wrap_index((index)[lane], (length)[0]);                  \
+            if (chosen < (uint64_t)(length)[0])                                                 \
+                found[lane] = ((const int##bits##_t *)((at) + lane * (step)))[chosen * (stride)[0]]; \
+        }                                                                                       \
+        ky_decode_##dtype(found);                                                               \
+    })
+
+/* The same, when all lanes share the index and are adjacent. */
+#define ky_gather_run(dtype, bits, at, step, index, length, stride, n)                          \
+    ({                                                                                          \
+        const uint64_t chosen = ky_wrap_index((index)[0], (length)[0]);                         \
+        ky_decode_##dtype(chosen < (uint64_t)(length)[0] ? ky_load_##bits((at) + chosen * (stride)[0] * (bits / 8), n) \
+                                                         : (ky_int##bits){0});                  \
+    })

@@ -1,0 +1,133 @@
+"""Writes kernels as C: a function for each pass, and the tables that describe them to the runtime."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import xxhash
+
+from kernelyard.backends.base import Split
+from kernelyard.backends.c.body import Body, Slot, identity_bits, partial_dtype
+from kernelyard.backends.c.isa import Isa
+from kernelyard.backends.c.schedule import schedule
+from kernelyard.backends.c.spellings import COSTS
+from kernelyard.backends.ir.dtypes import ITEMSIZE
+from kernelyard.backends.loops.kernel import Kernel, Nest
+
+# Past these, compile time grows faster than the kernel, and pointers no longer fit registers or the prefetcher.
+MOST_VALUES = 1024
+MOST_OPERANDS = 96
+MOST_AXES = 32
+
+_GEOMETRY_WORDS = {"MatMul": 11, "Conv2D": 24}
+
+
+@dataclass(frozen=True)
+class Source:
+    """One kernel's C. Functions are named by their text, so that kernels in one file can share them."""
+
+    name: str
+    heading: str
+    functions: dict[str, str]
+    tables: str
+    first_values: dict[str, int]
+    """For each function, the kernel-wide number of its nest's first value."""
+
+    def culprit(self, text: str, line: int) -> int | None:
+        """The value that is defined on a line of `text`, which is this kernel's file."""
+        lines = text.splitlines()[:line]
+        defined = re.search(r"\b(?:v|total)(\d+) =", lines[-1]) if lines else None
+        function = re.findall(r"^static void (\w+)", "\n".join(lines), re.MULTILINE)
+        return self.first_values[function[-1]] + int(defined[1]) if defined and function else None
+
+
+def source_file(sources: Iterable[Source]) -> str:
+    """The text for one compiler run."""
+    parts = ['#include "maths.h"\n']
+    written: set[str] = set()
+    for source in sources:
+        parts += [source.heading, *(text for name, text in source.functions.items() if name not in written)]
+        parts.append(source.tables)
+        written |= source.functions.keys()
+    return "\n".join(parts)
+
+
+def objection(kernel: Kernel) -> Split | None:
+    """The pieces that the kernel should be built in, if it cannot be built whole."""
+    if barriers := kernel.barriers():
+        return Split("its ops cannot share a loop", tuple((value,) for value in barriers))
+    count = sum(len(nest.values) for nest in kernel.nests)
+    excess = max(
+        [count / MOST_VALUES]
+        + [_operands_at_most(nest) / MOST_OPERANDS for nest in kernel.nests]
+        + [len(nest.axes) / MOST_AXES for nest in kernel.nests]
+    )
+    if excess <= 1 or kernel.basic:
+        return None
+    step = max(1, int(count / (excess * 1.1)))
+    return Split("it is too large", tuple(tuple(range(at, at + step)) for at in range(0, count - step, step)))
+
+
+def _operands_at_most(nest: Nest) -> int:
+    """Every access, the product, and for each value of a reducing nest a slot of each kind."""
+    if "r" not in nest.axes:
+        return len(nest.accesses) + 1
+    passes = schedule(nest).passes
+    reductions = sum(len(sweep.accumulated) for sweep in passes)
+    return len(nest.accesses) + reductions + sum(len(sweep.saved) for sweep in passes)
+
+
+def render(kernel: Kernel, isa: Isa) -> Source:
+    """The C for a kernel that meets no objection."""
+    functions: dict[str, str] = {}
+    first_values: dict[str, int] = {}
+    nests, count = [], 0
+    for nest in kernel.nests:
+        nests += _nest(nest, isa, functions)
+        first_values = dict.fromkeys(functions, count) | first_values
+        count += len(nest.values)
+    table = [f"const ky_kernel {kernel.name} = {{{len(kernel.nests)}, (const ky_nest[]){{", *nests, "}};\n"]
+    if not nests:
+        table = [f"const ky_kernel {kernel.name} = {{0}};\n"]
+    return Source(kernel.name, f"/* {' '.join(kernel.ops) or 'Copy'} */", functions, "\n".join(table), first_values)
+
+
+def _nest(nest: Nest, isa: Isa, functions: dict[str, str]) -> list[str]:
+    plan = schedule(nest)
+    slots: dict[Slot, int] = {}
+    passes, cost = [], 0
+    for sweep in plan.passes:
+        body = Body(nest, plan, sweep, isa, slots)
+        text = "".join(f"    {line}\n" for line in body.lines())
+        name = f"pass_{xxhash.xxh3_64_hexdigest(text.encode())}"
+        functions[name] = f"static void {name}(const ky_tile *tile) {{\n{text}}}\n"
+        operands = ", ".join("{{{}, {}, {}, {}}}".format(*operand) for operand in body.operands)
+        passes.append(f"        {{{name}, {sweep.kept:d}, {len(body.operands)}, (const ky_operand[]){{{operands}}}}},")
+        if not sweep.kept:
+            cost += sum(COSTS.get(nest.values[number].op, 1) for number in sweep.values) * 16 // isa.lanes
+            cost += sum(operand.size for operand in body.operands) // 2
+    rank, scalars = len(nest.axes), sum(value.op == "scalar" for value in nest.values)
+    words = rank + len(nest.accesses) * (rank + 1) + scalars + (_GEOMETRY_WORDS[nest.product.op] if nest.product else 0)
+    reduced = sum(1 << axis for axis, letter in enumerate(nest.axes) if letter == "r")
+    lines = [
+        f"    {{.rank = {rank}, .row_axis = {plan.row_axis}, .reduced = {reduced}, .accesses = {len(nest.accesses)}, "
+        f".scalars = {scalars}, .words = {words}, .cost = {cost},",
+        f"     .pass_count = {len(passes)}, .passes = (const ky_pass[]){{",
+        *passes,
+        "     },",
+    ]
+    if slots:
+        rows = ", ".join(_slot(nest, slot) for slot in slots)
+        lines.append(f"     .slot_count = {len(slots)}, .slots = (const ky_slot[]){{{rows}}},")
+    if product := nest.product:
+        fields = f"{product.op == 'Conv2D':d}, {product.dtype == 'float16':d}, {product.left}, {product.right}"
+        lines.append(f"     .product = &(const ky_product){{{fields}}},")
+    return [*lines, "    },"]
+
+
+def _slot(nest: Nest, slot: Slot) -> str:
+    value = nest.values[slot.value]
+    dtype = partial_dtype(value) if slot.partial else value.dtype
+    return f"{{{ITEMSIZE[dtype]}, {identity_bits(value, dtype) if slot.partial else 0:#x}}}"

@@ -1,0 +1,99 @@
+"""Orders a nest's work into passes. See native/nest.h for how the runtime runs them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kernelyard.backends.ir.ops import PRIMITIVES
+from kernelyard.backends.loops.kernel import Nest, Store
+
+NO_AXIS = -1
+ACCESSING = ("load", "gather", "position")
+
+
+def combiner(op: str) -> str | None:
+    """The op that a reduction repeats; None for any other value."""
+    return PRIMITIVES[op].combiner if op in PRIMITIVES else None
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One sweep over a nest's points or, if `kept`, over its kept points only. Values go by their numbers."""
+
+    kept: bool
+    values: tuple[int, ...]
+    """What it needs, in order. A reduction among them is finished here, from its partial results."""
+    recalled: frozenset[int]
+    """Those of them that an earlier pass saved."""
+    accumulated: tuple[int, ...]
+    saved: tuple[int, ...]
+    stores: tuple[Store, ...]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A tile's columns are the nest's last axis, and its rows `row_axis`."""
+
+    row_axis: int
+    kept_axis: int
+    passes: tuple[Pass, ...]
+
+
+def schedule(nest: Nest) -> Schedule:
+    """Reductions that do not depend on one another share a pass, and a kept pass then finishes them.
+
+    Stores come after every load of their own level, so a result may overwrite the input that it was read from.
+    """
+    levels, from_results = _levels(nest)
+    stages = max(levels, default=0)
+    everywhere = tuple(store for store in nest.stores if not store.kept)
+    once = tuple(store for store in nest.stores if store.kept)
+    storing = max([stages - 1, 0, *(levels[store.value] for store in everywhere)])
+
+    wanted: set[int] = set()
+
+    def sweep(kept: bool, level: int, stores: tuple[Store, ...]) -> Pass:
+        """The pass whose reductions are of `level`. Passes are made last first, so it is known what to save."""
+        own = [number for number, its in enumerate(levels) if its == level]
+        accumulated = () if kept else tuple(number for number in own if combiner(nest.values[number].op))
+        saved = tuple(number for number in own if kept and number in wanted)
+        needed = {*saved, *(store.value for store in stores), *(nest.values[n].operands[0] for n in accumulated)}
+        recalled = set()
+        for number in reversed(range(len(levels))):
+            if number in needed and from_results[number] and not (kept and levels[number] == level):
+                recalled.add(number)
+            elif number in needed and not combiner(nest.values[number].op):
+                needed.update(nest.values[number].operands)
+        wanted.update(recalled)
+        return Pass(kept, tuple(sorted(needed)), frozenset(recalled), accumulated, saved, stores)
+
+    passes = []
+    for stage in reversed(range(storing + 1)):
+        if stage < stages or once:
+            passes.append(sweep(True, stage + 1, once if stage == storing else ()))
+        passes.append(sweep(False, stage + 1, everywhere if stage == storing else ()))
+    return Schedule(_row_axis(nest), nest.axes.rfind("k"), tuple(reversed(passes)))
+
+
+def _levels(nest: Nest) -> tuple[list[int], list[bool]]:
+    """For each value: how many reductions in a row it follows, and whether it is a kept value that follows any."""
+    levels: list[int] = []
+    varying: list[bool] = []
+    for value in nest.values:
+        reduces = bool(combiner(value.op))
+        steps = nest.accesses[value.source].steps if value.op in ACCESSING else ""
+        moves = any(letter == "r" and step != "0" for letter, step in zip(nest.axes, steps, strict=False))
+        levels.append(reduces + max((levels[operand] for operand in value.operands), default=0))
+        varying.append(not reduces and (moves or any(varying[operand] for operand in value.operands)))
+    return levels, [level > 0 and not varies for level, varies in zip(levels, varying, strict=True)]
+
+
+def _row_axis(nest: Nest) -> int:
+    if "r" in nest.axes:
+        return nest.axes.rfind("r" if nest.axes[-1] == "k" else "k")
+    if not nest.product:
+        for access in nest.accesses:
+            if access.steps[-1] == "n" and "1" in access.steps:
+                # The runtime transposes such an operand in registers when its dense axis is the tile's rows.
+                return access.steps.index("1")
+    return len(nest.axes) - 2

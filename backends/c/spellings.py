@@ -1,0 +1,89 @@
+"""How each elementwise op is written in C, on vectors."""
+
+from kernelyard.backends.ir.dtypes import FLOATS, INTEGERS
+
+
+def _lanewise(function: str, arity: int = 2) -> str:
+    arguments = ", ".join(f"{{{number}}}[lane]" for number in range(arity))
+    return f"KY_LANEWISE(ky_{{type}}, {function}({arguments}))"
+
+
+def _by_parts(operator: str) -> str:
+    return f"ky_complex(ky_real({{0}}) {operator} ky_real({{1}}), ky_imaginary({{0}}) {operator} ky_imaginary({{1}}))"
+
+
+def _extreme(operator: str) -> dict[str, str]:
+    return {
+        "": f"ky_select_{{type}}(ky_test({{0}} {operator} {{1}}), {{0}}, {{1}})",
+        "float": f"ky_select_{{type}}(ky_test(({{0}} {operator} {{1}}) | ({{0}} != {{0}})), {{0}}, {{1}})",
+    }
+
+
+def _function(name: str) -> dict[str, str]:
+    return {"float32": f"ky_{name}_float32({{0}})", "float64": _lanewise(f"__builtin_{name}", 1)}
+
+
+def _division(floats: str, signed: str, unsigned: str) -> dict[str, str]:
+    return {"float": floats, "int": _lanewise(f"ky_int_{signed}"), "uint": _lanewise(f"ky_uint_{unsigned}")}
+
+
+# By the last operand's dtype, or else its family, or else "". {type} is the result's dtype.
+SPELLINGS: dict[str, dict[str, str]] = {
+    "Add": {"": "{0} + {1}", "complex": _by_parts("+")},
+    "Sub": {"": "{0} - {1}", "complex": _by_parts("-")},
+    "Mul": {"": "{0} * {1}", "complex": "ky_complex_mul({0}, {1})"},
+    "Div": _division("{0} / {1}", "div", "div"),
+    "FloorDiv": _division(_lanewise("ky_floor_div"), "floor_div", "div"),
+    "Mod": _division(_lanewise("__builtin_fmod"), "mod", "mod"),
+    "FloorMod": _division(_lanewise("ky_floor_mod"), "floor_mod", "mod"),
+    "Pow": {**_division(_lanewise("__builtin_pow"), "pow", "pow"), "float32": "ky_pow_float32({0}, {1})"},
+    "Maximum": _extreme(">"),
+    "Minimum": _extreme("<"),
+    "Neg": {"": "-{0}", "complex": "{0} ^ 0x8000000080000000"},
+    "Abs": {"float": "ky_abs_{type}({0})", "int": "ky_select_{type}(ky_test({0} < 0), -{0}, {0})", "uint": "{0}"},
+    "Sqrt": _function("sqrt"),
+    "Rsqrt": {dtype: f"1.f / {root}" for dtype, root in _function("sqrt").items()},
+    "Reciprocal": {"": "1.f / {0}"},
+    "Exp": _function("exp"),
+    "Log": _function("log"),
+    "Tanh": _function("tanh"),
+    "Greater": {"": "ky_test({0} > {1})"},
+    "GreaterEqual": {"": "ky_test({0} >= {1})"},
+    "Less": {"": "ky_test({0} < {1})"},
+    "LessEqual": {"": "ky_test({0} <= {1})"},
+    "Equal": {"": "ky_test({0} == {1})"},
+    "NotEqual": {"": "ky_test({0} != {1})"},
+    "IsInf": {"": "ky_test(ky_abs_{operand}({0}) == KY_INFINITY)"},
+    "IsNan": {"": "ky_test({0} != {0})"},
+    "LogicalAnd": {"": "{0} & {1}"},
+    "LogicalOr": {"": "{0} | {1}"},
+    "LogicalNot": {"": "~{0}"},
+    "Complex": {"": "ky_complex({0}, {1})"},
+    "CReal": {"": "ky_real({0})"},
+    "CImag": {"": "ky_imaginary({0})"},
+    "Select": {"": "ky_select_{type}({0}, {1}, {2})"},
+    "round": {"": "ky_round_{operand}({0})"},
+}
+
+# Roughly the cycles that a vector takes, where that is far from 1.
+COSTS = {"Div": 8, "Sqrt": 10, "Rsqrt": 18, "Reciprocal": 8, "Exp": 16, "Log": 28, "Tanh": 24, "Pow": 120, "gather": 32}
+COSTS |= dict.fromkeys(("FloorDiv", "Mod", "FloorMod"), 200)
+
+
+def _cast(name: str, source: str, target: str) -> str:
+    if target == "bool":
+        return f"ky_test({name} != 0)"
+    if source == "bool":
+        return f"ky_convert({name} & 1, ky_{target})"
+    if source in FLOATS and target in INTEGERS and target not in ("int32", "int64", "uint64"):
+        name = f"ky_convert({name}, ky_{'int64' if target == 'uint32' else 'int32'})"
+    return f"ky_convert({name}, ky_{target})"
+
+
+def spell(op: str, names: list[str], operand: str, result: str) -> str:
+    """The expression for `op` on variables, the last of dtype `operand`."""
+    if op == "Cast":
+        return names[0] if operand == result else _cast(names[0], operand, result)
+    row = SPELLINGS[op]
+    template = row.get(operand) or row.get(operand.rstrip("0123456789")) or row[""]
+    return template.format(*names, type=result, operand=operand)
