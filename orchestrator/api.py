@@ -1,0 +1,36 @@
+"""The Python API."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from kernelyard.cache import Stats, read_stats
+from kernelyard.orchestrator.build.pipeline import build_paths
+from kernelyard.orchestrator.build.result import BuildError, BuildResult
+from kernelyard.orchestrator.config import load_options
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+
+def build(
+    paths: StrPath | Iterable[StrPath],
+    target: str | None = None,
+    cache_dir: StrPath | None = None,
+    executor: str | None = None,
+    **options: Any,
+) -> BuildResult:
+    """Build descriptions, graph files and folders of them, and load a program for each file.
+
+    Any option is a keyword, and `config` names a TOML file of them. If an input fails, `BuildError` holds the rest.
+    """
+    chosen = load_options(target=target, cache_dir=cache_dir, executor=executor, **options)
+    result = build_paths(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths), chosen)
+    if result.summary.errors:
+        raise BuildError(result)
+    return result
+
+
+def stats(cache_dir: StrPath | None = None, *, config: StrPath | None = None) -> Stats:
+    """What a cache holds, and its counters. Each build counts each of its final kernels once."""
+    return read_stats(load_options(config, cache_dir=cache_dir).cache_dir)

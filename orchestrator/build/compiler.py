@@ -1,0 +1,58 @@
+"""Compiles a round's misses on an executor, which is started only if there are any."""
+
+from collections.abc import Iterator, Sequence
+
+from kernelyard.backends.base import Backend, Interrupted, Labels, Library, Outcome, Unit
+from kernelyard.backends.errors import SetupError
+from kernelyard.backends.process import Limits
+from kernelyard.orchestrator.build.executors import Executor, Lost, choose, open_executor
+from kernelyard.orchestrator.build.job import Job, batches
+from kernelyard.orchestrator.config import Options
+
+# The later tries take one unit each, so that a kernel that kills its compiler does not take its batch with it.
+_TRIES, _TRIES_IN_BATCHES = 4, 2
+
+
+class Compiler:
+    """`kind` is the executor in use, or the one that would have been; `hosts` are the Ray nodes that did work."""
+
+    def __init__(self, backend: Backend, labels: Labels, limits: Limits, options: Options) -> None:
+        self.kind = choose(options.executor, address=options.ray_address, work_seconds=0, jobs=options.jobs)
+        self.hosts: set[str] = set()
+        self._backend, self._labels, self._limits, self._options = backend, labels, limits, options
+        self._executor: Executor | None = None
+
+    def compile(self, units: Sequence[Unit]) -> Iterator[dict[Unit, Outcome]]:
+        """The outcomes of each batch as it finishes. What is interrupted is tried again first."""
+        for attempt in range(1, _TRIES + 1):
+            if not units:
+                return
+            groups = batches(units, self._backend, self._options.jobs)
+            if attempt > _TRIES_IN_BATCHES:
+                groups = [(unit,) for group in groups for unit in group]
+            again: list[Unit] = []
+            for outcomes in self._run(groups):
+                for unit, outcome in list(outcomes.items()):
+                    if isinstance(outcome, Interrupted) and attempt < _TRIES:
+                        again.append(unit)
+                        del outcomes[unit]
+                    elif isinstance(outcome, Interrupted) and isinstance(unit, Library):
+                        raise SetupError(f"the runtime did not compile in {_TRIES} tries: {outcome.message}")
+                yield outcomes
+            units = again
+
+    def _run(self, groups: list[tuple[Unit, ...]]) -> Iterator[dict[Unit, Outcome]]:
+        if self._executor is None:
+            options, work = self._options, sum(self._backend.estimate(unit) for group in groups for unit in group)
+            self.kind = choose(options.executor, address=options.ray_address, work_seconds=work, jobs=options.jobs)
+            self._executor = open_executor(self.kind, address=options.ray_address, jobs=options.jobs)
+        for done in self._executor.run([Job(self._backend, self._labels, group, self._limits) for group in groups]):
+            if isinstance(done.result, Lost):
+                yield dict.fromkeys(groups[done.index], Interrupted(done.result.reason))
+            else:
+                self.hosts.update(filter(None, [done.host]))
+                yield dict(zip(groups[done.index], done.result, strict=True))
+
+    def close(self) -> None:
+        if self._executor:
+            self._executor.close()

@@ -1,0 +1,51 @@
+"""The work that an executor runs, the same in a local pool and on Ray."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+
+from kernelyard.backends.base import Backend, Labels, Library, Outcome, Unit
+from kernelyard.backends.errors import SetupError
+from kernelyard.backends.process import Limits
+from kernelyard.orchestrator.build.executors import UnfitWorker
+
+# A compiler run has a fixed cost, so a batch is worth at least this. At most, it is what a kill or a failure wastes.
+_LEAST_SECONDS, _MOST_SECONDS = 0.04, 0.6
+
+
+@dataclass(frozen=True)
+class Job:
+    """Compiles some units for the driver, whose keys have these labels."""
+
+    backend: Backend
+    labels: Labels
+    units: tuple[Unit, ...]
+    limits: Limits
+
+    def __call__(self) -> list[Outcome]:
+        self._check_fit()
+        outcomes = self.backend.compile(self.units, self.limits)
+        self._check_fit()  # the compiler may have been replaced meanwhile
+        return outcomes
+
+    def _check_fit(self) -> None:
+        try:
+            own = dict(self.backend.fingerprint())
+        except SetupError as error:
+            raise UnfitWorker(str(error)) from None
+        if differences := [
+            f"its {key} is {own.get(key)}, not {value}" for key, value in self.labels if own.get(key) != value
+        ]:
+            raise UnfitWorker("; ".join(differences))
+
+
+def batches(units: Sequence[Unit], backend: Backend, workers: int) -> list[tuple[Unit, ...]]:
+    """Each library alone and first, then the kernels in equal shares. Like kernels stay together, to share code."""
+    kernels = sorted((unit for unit in units if not isinstance(unit, Library)), key=lambda kernel: kernel.name)
+    starts = [0.0, *accumulate(map(backend.estimate, kernels))]
+    total = max(starts.pop(), _LEAST_SECONDS)
+    count = min(workers * math.ceil(total / _MOST_SECONDS / workers), math.floor(total / _LEAST_SECONDS))
+    shares = groupby(zip(starts, kernels, strict=True), key=lambda pair: int(pair[0] * count / total))
+    libraries: list[tuple[Unit, ...]] = [(unit,) for unit in units if isinstance(unit, Library)]
+    return libraries + [tuple(kernel for _, kernel in share) for _, share in shares]

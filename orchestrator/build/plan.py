@@ -1,0 +1,96 @@
+"""What is left to build, and what to do about each outcome. No I/O."""
+
+import logging
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from kernelyard.backends.base import Artifact, Crashed, Failure, Outcome, Split
+from kernelyard.backends.errors import InputError
+from kernelyard.backends.ir.graph import Node, Op
+from kernelyard.backends.loops.kernel import Binding, Kernel
+from kernelyard.backends.loops.lower import lower
+from kernelyard.orchestrator.importers.files import Source
+from kernelyard.orchestrator.passes.split import Splitter
+
+logger = logging.getLogger("kernelyard.build")
+
+
+class GeneratorError(Exception):
+    """kernelyard's own code generator raised, in a strict build."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """A fused node, and the kernel that is to compute it."""
+
+    node: Node
+    kernel: Kernel
+    binding: Binding
+
+
+class Plan:
+    """Each input's steps in topological order, or its error. Only the outcomes decide it, not when they came."""
+
+    def __init__(self, sources: Sequence[Source], splitter: Splitter, strict: bool) -> None:
+        self.steps: dict[int, list[Step]] = {}
+        self.errors = {number: source.error for number, source in enumerate(sources) if source.error}
+        self.splits = 0
+        self._built: set[str] = set()
+        self._sources, self._splitter, self._strict = sources, splitter, strict
+        for number, source in enumerate(sources):
+            if source.graph:
+                self._set(number, (step for node in source.graph.nodes for step in self._lowered(number, node)))
+
+    def unbuilt(self) -> list[Step]:
+        """The steps whose kernels have no artifact yet."""
+        return [step for steps in self.steps.values() for step in steps if step.kernel.name not in self._built]
+
+    def advance(self, outcomes: Mapping[str, Outcome]) -> None:
+        """Take in an outcome for every unbuilt step: keep the step, or put smaller ones in its place."""
+        self._built |= {name for name, outcome in outcomes.items() if isinstance(outcome, Artifact)}
+        for number, steps in list(self.steps.items()):
+            self._set(number, (new for step in steps for new in self._after(number, step, outcomes[step.kernel.name])))
+
+    def _set(self, number: int, steps: Iterator[Step]) -> None:
+        try:
+            self.steps[number] = list(steps)
+        except InputError as error:
+            self.steps.pop(number, None)
+            self.errors[number] = str(error)
+
+    def _lowered(self, number: int, node: Node) -> list[Step]:
+        try:
+            return [Step(node, *lower(node))]
+        except InputError:
+            raise
+        except Exception:
+            return self._pieces(number, node, node.name, (), Crashed(traceback.format_exc()))
+
+    def _after(self, number: int, step: Step, outcome: Outcome) -> list[Step]:
+        if isinstance(outcome, Artifact):
+            return [step]
+        if len(step.node.ops) == 1 and not step.kernel.basic:
+            self._report(number, step.kernel.name, outcome, "building it in its plainest form")
+            return [replace(step, kernel=replace(step.kernel, basic=True))]
+        return self._pieces(number, step.node, step.kernel.name, step.binding.origins, outcome)
+
+    def _pieces(self, number: int, node: Node, name: str, origins: Sequence[Op | None], failure: Failure) -> list[Step]:
+        self._report(number, name, failure, "splitting it" if len(node.ops) > 1 else "giving up")
+        if len(node.ops) == 1:
+            op = f"{node.ops[0].name} {node.ops[0].output.name!r} of node {node.name!r}"
+            raise InputError(f"compile failed and cannot be split: kernel {name} ({op}): {failure.message}")
+        self.splits += 1
+        return [step for piece in self._splitter(node, origins, failure) for step in self._lowered(number, piece)]
+
+    def _report(self, number: int, name: str, failure: Failure, action: str) -> None:
+        path = self._sources[number].path
+        if not isinstance(failure, Crashed):
+            logger.debug(
+                "%s: %s: %s; %s", path, name, failure.message if isinstance(failure, Split) else failure, action
+            )
+        elif self._strict:
+            raise GeneratorError(f"{path}: the generator raised on {name}:\n{failure.message}")
+        else:
+            cause = failure.message.strip().rpartition("\n")[2]
+            logger.warning("%s: the generator raised on %s (%s); %s. --strict shows where.", path, name, cause, action)

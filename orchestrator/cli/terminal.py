@@ -1,0 +1,66 @@
+"""What the commands show on standard error: log lines, a progress bar, and errors."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+
+from kernelyard.backends.errors import KernelyardError, UsageError
+from kernelyard.orchestrator.build.driver import Progress
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Names come from input files, so control characters are shown, not sent to the terminal."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+class _Lines(logging.Handler):
+    """Looks up standard error for each line, since the progress bar replaces it while it is shown."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+@contextmanager
+def reporting(verbose: bool = False) -> Iterator[None]:
+    """Shows the library's log, and turns its errors into a message and an exit status."""
+    logger, handler = logging.getLogger("kernelyard"), _Lines()
+    logger.setLevel(logging.DEBUG if verbose else logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    except KernelyardError as error:
+        say(f"error: {error}")
+        raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
+    finally:
+        logger.removeHandler(handler)
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Progress]:
+    """A bar on a terminal, and nothing elsewhere."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich import console, progress
+
+    columns = (
+        progress.TextColumn(label),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(
+        *columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

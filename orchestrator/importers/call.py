@@ -1,0 +1,132 @@
+"""One op as a file states it, and the means to rewrite it as primitives."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from kernelyard.backends.errors import InputError
+from kernelyard.backends.ir.dtypes import DTYPES, FLOATS, ITEMSIZE
+from kernelyard.backends.ir.graph import Op, Tensor, apply
+from kernelyard.backends.ir.sizes import Size, product
+from kernelyard.orchestrator.importers.documents import validated
+
+T = TypeVar("T")
+REQUIRED: Any = object()
+
+
+class Literal(NamedTuple):
+    """An inline constant: a number or nested lists. Without a dtype it takes that of the op's other operands."""
+
+    value: Any
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+
+
+def known_dtype(dtype: str) -> str:
+    if dtype not in DTYPES:
+        raise InputError(f"the dtype {dtype!r:.40} is not supported; these are: {', '.join(sorted(DTYPES))}")
+    return dtype
+
+
+def constant(literal: Literal, dtype: str) -> Tensor:
+    """A literal as a tensor. A float is rounded to the dtype, but an integer must fit exactly."""
+    try:
+        with np.errstate(all="ignore"):
+            value = np.array(literal.value, known_dtype(dtype))
+        exact = value.dtype.kind in "fc" or value.tolist() == literal.value
+        if not exact or (value.dtype.kind in "fc" and None in np.array(literal.value, object).flat):
+            raise ValueError
+    except (ValueError, TypeError, OverflowError):
+        raise InputError(f"the constant {literal.value!r:.60} is not a value of {dtype}") from None
+    shape = value.shape if literal.shape is None else literal.shape
+    if value.size != 1 and value.size != product(shape):
+        raise InputError(f"a constant of shape {list(shape)} has {value.size} values")
+    return Tensor("constant", dtype, shape, value.reshape(() if value.size == 1 else shape))
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+@dataclass
+class Call:
+    """`dtype` and `shape` are the result's, where the file declares them; a size that it leaves open is None."""
+
+    operands: list[Tensor | Literal]
+    attributes: Mapping[str, Any]
+    output: str
+    dtype: str | None = None
+    shape: tuple[Size | None, ...] | None = None
+    ops: list[Op] = field(default_factory=list)
+    asked: set[str] = field(default_factory=set)
+    assignment: tuple[Tensor, Tensor] | None = None
+
+    def attribute(self, name: str, kind: Any, default: T = REQUIRED) -> T:
+        """An attribute's value, checked to be of a kind."""
+        self.asked.add(name)
+        value = self.attributes.get(name)
+        if value is None and default is REQUIRED:
+            raise InputError(f"it needs the attribute {name!r}")
+        return default if value is None else cast(T, validated(_adapter(kind), value, name))
+
+    def integers(self, name: str, default: tuple[int, ...] = REQUIRED) -> tuple[int, ...]:
+        """An attribute that is a list of integers, or just one."""
+        value = self.attribute(name, tuple[int, ...] | int, default)
+        return (value,) if isinstance(value, int) else value
+
+    def integer(self, name: str, default: int = REQUIRED) -> int:
+        """An attribute that is one integer, perhaps in a list."""
+        values = self.integers(name, default if default is REQUIRED else (default,))
+        if len(values) != 1:
+            raise InputError(f"{name} must be one integer, not {list(values)}")
+        return values[0]
+
+    def lift(self, name: str, position: int, count: int) -> None:
+        """With `count` operands, the one at `position` is really the attribute `name`, as in version 2."""
+        if len(self.operands) == count:
+            operand = self.operands.pop(position)
+            if not isinstance(operand, Literal):
+                raise InputError(f"its {name} must be a constant, not the tensor {operand.name!r}")
+            self.attributes = {**self.attributes, name: operand.value}
+
+    def expect(self, *counts: int) -> None:
+        if len(self.operands) not in counts:
+            raise InputError(f"it takes {' or '.join(map(str, counts))} input(s), not {len(self.operands)}")
+
+    def tensor(self, position: int, dtype: str | None = None) -> Tensor:
+        """An operand. A literal without a dtype of its own takes `dtype`, or else the one that it looks like."""
+        operand = self.operands[position]
+        if isinstance(operand, Tensor):
+            return operand
+        first = operand.value
+        while isinstance(first, list) and first:
+            first = first[0]
+        looks = "bool" if isinstance(first, bool) else "int64" if isinstance(first, int) else "float32"
+        return constant(operand, operand.dtype or dtype or looks)
+
+    def alike(self, positions: Sequence[int]) -> list[Tensor]:
+        """Operands that must share a dtype. Literals give way to tensors, and narrower floats to wider ones."""
+        operands = [self.operands[position] for position in positions]
+        stated = [x.dtype for x in operands if isinstance(x, Tensor)] + [x.dtype for x in operands if x.dtype]
+        dtype = next(iter(stated), None) or (self.dtype if self.dtype != "bool" else None) or "float32"
+        if dtype in FLOATS:
+            dtype = max(FLOATS.intersection([dtype, self.dtype, *stated]), key=ITEMSIZE.__getitem__)
+        tensors = []
+        for x in operands:
+            if isinstance(x, Literal):
+                x = constant(x, x.dtype if x.dtype and x.dtype in FLOATS and dtype in FLOATS else dtype)
+            tensors.append(self.cast(x, dtype) if x.dtype in FLOATS and dtype in FLOATS else x)
+        return tensors
+
+    def emit(self, primitive: str, *inputs: Tensor, **attributes: Any) -> Tensor:
+        """Add one primitive, and return its result."""
+        self.ops.append(apply(primitive, inputs, self.output, **attributes))
+        return self.ops[-1].output
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tensor if tensor.dtype == dtype else self.emit("Cast", tensor, dtype=known_dtype(dtype))

@@ -1,0 +1,68 @@
+"""Files as JSON documents, and documents as validated records."""
+
+import json
+import stat
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pydantic_core
+from pydantic import TypeAdapter, ValidationError
+
+from kernelyard.backends.errors import InputError
+
+T = TypeVar("T")
+
+MAX_FILE_BYTES = 64 * 2**20
+MAX_OPS = 100_000
+MAX_NESTING = 200
+"""The JSON parser's own limit."""
+
+
+def read_text(path: Path) -> str:
+    """A file in UTF-8, 16 or 32, with or without a byte-order mark."""
+    try:
+        with path.open("rb") as file:
+            status = path.stat()
+            raw = file.read(min(status.st_size if stat.S_ISREG(status.st_mode) else MAX_FILE_BYTES, MAX_FILE_BYTES) + 1)
+        if len(raw) > MAX_FILE_BYTES:
+            raise InputError(f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+        return raw.decode(json.detect_encoding(raw))
+    except OSError as error:
+        raise InputError(f"it cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"it is not {error.encoding} text at byte {error.start}; save it as UTF-8") from None
+
+
+def parse(text: str) -> Any:
+    """The JSON document in a text."""
+    try:
+        return pydantic_core.from_json(text)
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise InputError(f"its JSON is nested deeper than the limit of {MAX_NESTING} levels") from None
+        raise InputError(f"it is not valid JSON: {error}") from None
+
+
+def validated(adapter: TypeAdapter[T], value: Any, what: str = "") -> T:
+    """A value in the adapter's type. The error says where the first problem is, and in which op."""
+    try:
+        return adapter.validate_python(value)
+    except ValidationError as error:
+        problem = error.errors(include_url=False)[0]
+        where, op = what, ""
+        for step in problem["loc"]:
+            inside = isinstance(value, list | dict) and step in (
+                value if isinstance(value, dict) else range(len(value))
+            )
+            if inside or problem["type"] == "missing":
+                named_op = where.endswith(("op_desc", "ops"))
+                where += f"[{step}]" if isinstance(step, int) else f".{step}"
+                value = value[step] if inside else None
+                op = f" (op {value.get('op', value.get('name'))!s:.60})" if named_op and isinstance(value, dict) else op
+        got = "" if problem["type"] in ("missing", "extra_forbidden") else f", not {problem['input']!r:.60}"
+        raise InputError(f"{where.lstrip('.') or 'the document'}{op}: {problem['msg'].lower()}{got}") from None
+
+
+def check_op_count(count: int) -> None:
+    if count > MAX_OPS:
+        raise InputError(f"it has {count:,} ops; the limit is {MAX_OPS:,}")

@@ -1,0 +1,41 @@
+"""Cuts a fused node that could not be built into smaller ones."""
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from kernelyard.backends.base import Failure, Rejected, Split
+from kernelyard.backends.ir.graph import Node, Op, fused_nodes
+
+
+class Splitter(Protocol):
+    """Returns two or more nodes, in topological order, that share out a node's ops; `origins` maps values to ops."""
+
+    def __call__(self, node: Node, origins: Sequence[Op | None], failure: Failure) -> list[Node]: ...
+
+
+def split(node: Node, origins: Sequence[Op | None], failure: Failure) -> list[Node]:
+    """As the backend asked, or around the op at fault, or else in halves. The node has at least two ops."""
+    seeds: list[list[Op]] = []
+    if isinstance(failure, Split):
+        seeds = [[op for value in piece if (op := origins[value])] for piece in failure.pieces]
+    elif isinstance(failure, Rejected) and failure.culprit is not None and (culprit := origins[failure.culprit]):
+        seeds = [[op for op in node.ops if op.output in culprit.inputs], [culprit]]
+    pieces = partition(node, seeds)
+    return pieces if len(pieces) > 1 else partition(node, [node.ops[: len(node.ops) // 2]])
+
+
+def partition(node: Node, seeds: Iterable[Sequence[Op]]) -> list[Node]:
+    """A piece for each group of ops, with whatever they need that no earlier piece has; then one for the rest."""
+    producers = {op.output: op for op in node.ops}
+    places: dict[Op, int] = {}
+    groups: list[list[Op]] = []
+    for seed in (*seeds, node.ops):
+        stack = list(seed)
+        while stack:
+            if (op := stack.pop()) not in places:
+                places[op] = len(groups)
+                stack += [producers[x] for x in op.inputs if x in producers]
+        groups.append([])
+    for op in node.ops:
+        groups[places[op]].append(op)
+    return fused_nodes([(node.name, ops) for ops in groups], node.outputs)

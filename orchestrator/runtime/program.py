@@ -1,0 +1,105 @@
+"""A built graph, callable on NumPy arrays."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kernelyard.backends.base import Executable, Linker
+from kernelyard.backends.errors import InputError, UsageError
+from kernelyard.backends.ir.dimensions import bind_dimensions, dimension_names
+from kernelyard.backends.ir.graph import Graph, Tensor
+from kernelyard.backends.ir.meanings import Array
+from kernelyard.orchestrator.build.plan import Step
+from kernelyard.orchestrator.runtime.script import write_script
+
+_MOST_SHAPES = 256
+
+
+class Program:
+    """Takes its inputs by position or name, and returns a tuple of new arrays.
+
+    It writes in place to the inputs that its graph assigns, and to no others. Any thread may call it.
+    """
+
+    def __init__(self, path: Path, graph: Graph, steps: Sequence[Step], link: Linker) -> None:
+        self._path, self._graph, self._steps, self._link = path, graph, steps, link
+        self._executables: dict[tuple[tuple[int, ...], ...], Executable] = {}
+        self._dynamic = bool(dimension_names(graph))
+        self._latest: Executable = (lambda arguments: None) if self._dynamic else self._linked({})
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> tuple[Array, ...]:
+        if named:
+            arguments = self._in_order(arguments, named)
+        results = self._latest(arguments)
+        return self._call_with_care(arguments) if results is None else results
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{tensor.name}: {tensor}" for tensor in self._graph.inputs)
+        return f"<Program {self._path.name}({inputs}) -> {', '.join(map(str, self._graph.outputs))}>"
+
+    def _linked(self, dimensions: dict[str, int]) -> Executable:
+        return self._link(write_script(self._graph, self._steps, dimensions))
+
+    def _refusal(self, reason: str) -> UsageError:
+        return UsageError(f"{self._path}: {reason}")
+
+    def _in_order(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        names = [tensor.name for tensor in self._graph.inputs]
+        rest = names[len(arguments) :]
+        if extra := named.keys() - set(rest):
+            name = min(extra)
+            raise self._refusal(
+                f"input {name!r} is given twice" if name in names else f"there is no input {name!r}, only {names}"
+            )
+        if missing := [name for name in rest if name not in named]:
+            raise self._refusal(f"input {missing[0]!r} is missing")
+        return (*arguments, *(named[name] for name in rest))
+
+    def _call_with_care(self, arguments: tuple[Any, ...]) -> tuple[Array, ...]:
+        """For arguments that the last executable would not take: say what is wrong, or make them fit."""
+        inputs, updates = self._graph.inputs, self._graph.updates
+        if len(arguments) != len(inputs):
+            names = ", ".join(tensor.name for tensor in inputs)
+            raise self._refusal(f"the program takes {len(inputs)} input(s) ({names}), not {len(arguments)}")
+        given = {tensor: self._array(tensor, argument) for tensor, argument in zip(inputs, arguments, strict=True)}
+        executable = self._executable(tuple([array.shape for array in given.values()]))
+        dense = {x: np.require(array, requirements=("C", "A")).view(x.dtype) for x, array in given.items()}
+        for written in updates:
+            for other in inputs:
+                if other is not written and other in updates and np.shares_memory(given[written], given[other]):
+                    raise self._refusal(
+                        f"inputs {written.name!r} and {other.name!r} share memory, and both are assigned"
+                    )
+                if other is not written and np.may_share_memory(dense[written], dense[other]):
+                    dense[other] = dense[other].copy()
+        results = executable(tuple(dense.values()))
+        assert results is not None
+        for written in updates:
+            if not np.may_share_memory(dense[written], given[written]):
+                given[written][...] = dense[written]
+        return results
+
+    def _array(self, tensor: Tensor, argument: Any) -> Array:
+        if tensor in self._graph.updates and not (isinstance(argument, np.ndarray) and argument.flags.writeable):
+            what = "read-only" if isinstance(argument, np.ndarray) else f"a {type(argument).__name__}"
+            raise self._refusal(
+                f"input {tensor.name!r} is assigned, so it must be a writable NumPy array, but is {what}"
+            )
+        array = np.asarray(argument)
+        if array.dtype != tensor.dtype:
+            raise self._refusal(f"input {tensor.name!r} has dtype {array.dtype}, not {tensor.dtype}")
+        return array
+
+    def _executable(self, shapes: tuple[tuple[int, ...], ...]) -> Executable:
+        if (executable := self._executables.get(shapes)) is None:
+            try:
+                dimensions = bind_dimensions(self._graph, shapes)
+            except InputError as error:
+                raise self._refusal(str(error)) from None
+            if len(self._executables) >= _MOST_SHAPES:
+                self._executables.clear()
+            executable = self._executables[shapes] = self._linked(dimensions) if self._dynamic else self._latest
+        self._latest = executable
+        return executable

@@ -1,0 +1,117 @@
+"""Runs a program on random arguments, and compares it with the reference evaluator."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelyard.backends.errors import InputError
+from kernelyard.backends.ir.dimensions import bind_dimensions, dimension_names, shape_at
+from kernelyard.backends.ir.dtypes import FLOATS
+from kernelyard.backends.ir.evaluate import evaluate
+from kernelyard.backends.ir.graph import Graph
+from kernelyard.backends.ir.meanings import Array
+from kernelyard.orchestrator.runtime.program import Program
+
+_TOLERANCES = {"float16": 4e-3, "float32": 1e-4, "complex64": 1e-4, "float64": 1e-11}
+_TRIAL_SIZES = (1, 7, 96)
+_DISCONTINUOUS = {"FloorDiv", "Mod", "FloorMod"}
+# The share of elements that may fall on the other side of a comparison, for a last bit's difference.
+_FLIPS = 1e-4
+
+
+class Verdict(NamedTuple):
+    """`fault` says where a program is wrong; `skipped` why it was not run."""
+
+    path: str
+    fault: str | None = None
+    skipped: str | None = None
+
+
+def verify(program: Program, max_elements: int) -> Verdict:
+    """Try each set of sizes with positive arguments, and with signed ones."""
+    graph, path = program._graph, str(program._path)
+    tensors = [*graph.inputs, *(op.output for node in graph.nodes for op in node.ops)]
+    cases = list(_cases(graph))
+    small = [case for case in cases if all(math.prod(shape_at(x, case)) <= max_elements for x in tensors)]
+    if not small:
+        return Verdict(
+            path, skipped=f"a tensor has more than {max_elements:,} elements" if cases else "no trial size fits"
+        )
+    faults = (
+        disagreement(program, random_arguments(graph, case, signed)) for case in small for signed in (False, True)
+    )
+    return Verdict(path, next(filter(None, faults), None))
+
+
+def _cases(graph: Graph) -> Iterator[dict[str, int]]:
+    """Every dynamic dimension at each trial size, then each one alone at 1, where the graph accepts that."""
+    names = dimension_names(graph)
+    cases = [dict.fromkeys(names, size) for size in (_TRIAL_SIZES if names else (1,))]
+    cases += [dict.fromkeys(names, _TRIAL_SIZES[1]) | {name: 1} for name in names if len(names) > 1]
+    for case in cases:
+        try:
+            yield bind_dimensions(graph, [shape_at(tensor, case) for tensor in graph.inputs])
+        except InputError:
+            continue
+
+
+def random_arguments(graph: Graph, dimensions: dict[str, int], signed: bool, seed: int = 0) -> list[Array]:
+    """Floats near 1 in size, and small integers."""
+    random = np.random.default_rng(seed)
+    arguments = []
+    for tensor in graph.inputs:
+        shape, kind = shape_at(tensor, dimensions), np.dtype(tensor.dtype).kind
+        values: Any = random.integers(-8 * (signed and kind == "i"), 2 if kind == "b" else 9, shape)
+        if kind in "fc":
+            values = random.uniform(0.2, 1.2, shape) * (random.choice([-1, 1], shape) if signed else 1)
+            values = values + 1j * random.standard_normal(shape) if kind == "c" else values
+        arguments.append(np.array(values, tensor.dtype))
+    return arguments
+
+
+def disagreement(program: Program, arguments: Sequence[Array]) -> str | None:
+    """Where the program's outputs, or its inputs afterwards, differ from the evaluator's."""
+    graph = program._graph
+    rounded, exact = (evaluate(graph, arguments, rounding=rounding) for rounding in (True, False))
+    passed = [argument.copy() for argument in arguments]
+    results = dict(zip(graph.outputs, program(*passed), strict=True))
+    for tensor, before, after in zip(graph.inputs, arguments, passed, strict=True):
+        if tensor in graph.updates:
+            results[graph.updates[tensor]] = after
+        elif before.tobytes() != after.tobytes():
+            return f"input {tensor.name!r} was changed"
+    ops = [op for node in graph.nodes for op in node.ops]
+    tolerance = max((_TOLERANCES.get(x.dtype, 0) for op in ops for x in (*op.inputs, op.output)), default=0)
+    computed = {op.output for op in ops if op.output.dtype in FLOATS}
+    jumps = any(
+        not computed.isdisjoint(op.inputs) and (op.output not in computed or op.name in _DISCONTINUOUS) for op in ops
+    )
+    for tensor, expected in rounded.items():
+        actual = results[tensor]
+        if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+            return f"{tensor.name!r} is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
+        wrong = _wrong(actual, expected, exact[tensor], tolerance)
+        if (count := np.count_nonzero(wrong)) > jumps * _FLIPS * wrong.size:
+            at = tuple(np.argwhere(wrong)[0].tolist())
+            return (
+                f"{tensor.name!r}: {count} of {wrong.size} wrong; at {list(at)} it is {actual[at]}, not {expected[at]}"
+            )
+    return None
+
+
+def _wrong(actual: Array, rounded: Array, exact: Array, tolerance: float) -> Array:
+    """A kernel rounds less often than every op and more than never, so the two results' gap widens the margin."""
+    if rounded.dtype.kind not in "fc":
+        return np.asarray(actual != rounded)
+    step = np.finfo(rounded.dtype).smallest_subnormal
+    actual, rounded, exact = (np.asarray(x, np.result_type(x, np.float64)) for x in (actual, rounded, exact))
+    with np.errstate(all="ignore"):
+        sizes = abs(exact[np.isfinite(exact) & (exact != 0)])
+        margin = tolerance * (abs(exact) + (np.median(sizes) if sizes.size else 0)) + step
+        margin = np.nan_to_num(margin, nan=0, posinf=0) + 4 * np.nan_to_num(abs(rounded - exact), nan=0, posinf=0)
+        near = [
+            (abs(actual - x) <= margin) | (actual == x) | (np.isnan(actual) & np.isnan(x)) for x in (rounded, exact)
+        ]
+    return np.asarray(~(near[0] | near[1]))
