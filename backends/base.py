@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 from kernelyard.backends.ir.meanings import Array
-from kernelyard.backends.loops.kernel import Kernel, NestBinding
+from kernelyard.backends.loops.kernel import Binding, Kernel, NestBinding
 from kernelyard.backends.process import Limits
 
 Labels: TypeAlias = tuple[tuple[str, str], ...]
@@ -121,6 +121,16 @@ Linker: TypeAlias = Callable[[Script], Executable]
 
 class Backend(Protocol):
     """One generator for one target. It is sent to the workers, so it must pickle."""
+
+    @property
+    def overhead(self) -> float:
+        """Roughly the seconds that a compiler run takes before its first unit."""
+
+    def variant(self, kernel: Kernel, binding: Binding) -> str:
+        """A label for the schedule that suits these sizes, and is right for any value of the dynamic ones."""
+
+    def source(self, kernel: Kernel) -> str:
+        """The generated code, for people to read; empty if the backend would ask for a split."""
 
     def fingerprint(self) -> Labels:
         """All that decides the code besides the kernel, as found on this machine; `SetupError` without a toolchain."""

@@ -27,7 +27,7 @@ from kernelyard.backends.c.load import PRODUCTS, RUNTIME, Loaded
 from kernelyard.backends.c.render import Source, objection, render, source_file
 from kernelyard.backends.c.toolchain import Toolchain, error_line
 from kernelyard.backends.errors import SetupError
-from kernelyard.backends.loops.kernel import Kernel
+from kernelyard.backends.loops.kernel import Binding, Kernel
 from kernelyard.backends.process import Limits
 
 # No contraction: a fused multiply-add would round, and overflow, differently from NumPy.
@@ -64,6 +64,17 @@ class CBackend:
     isa: isa.Isa
     toolchain: Toolchain
 
+    overhead = 0.04
+
+    def variant(self, kernel: Kernel, binding: Binding) -> str:
+        return ""  # the runtime chooses tiles and threads from the sizes, call by call
+
+    def source(self, kernel: Kernel) -> str:
+        return "" if objection(kernel) else source_file([render(kernel, self._isa_for(kernel))])
+
+    def _isa_for(self, kernel: Kernel) -> isa.Isa:
+        return isa.BASELINE if kernel.basic else self.isa
+
     def fingerprint(self) -> Labels:
         return (
             ("target", f"cpu:{self.isa.name}"),
@@ -87,7 +98,7 @@ class CBackend:
             if isinstance(unit, Library):
                 outcomes[unit.name] = self._library(unit, limits)
                 continue
-            chosen = isa.BASELINE if unit.basic else self.isa
+            chosen = self._isa_for(unit)
             try:
                 if split := objection(unit):
                     outcomes[unit.name] = split

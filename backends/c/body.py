@@ -191,7 +191,8 @@ class Body:
         )
 
     def _combine(self, value: Value, total: str, other: str, dtype: str) -> str:
-        return f"{{ const ky_{dtype} other = {other}; {total} = {spell(combiner(value.op) or '', [total, 'other'], dtype, dtype)}; }}"
+        combined = spell(combiner(value.op) or "", [total, "other"], dtype, dtype)
+        return f"{{ const ky_{dtype} other = {other}; {total} = {combined}; }}"
 
     def _accumulate(self, number: int, value: Value) -> None:
         dtype, wide, total, term = value.dtype, partial_dtype(value), f"total{number}", f"v{value.operands[0]}"

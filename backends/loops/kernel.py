@@ -79,6 +79,8 @@ class Kernel:
     """
 
     nests: tuple[Nest, ...]
+    variant: str = ""
+    """The backend's choice among schedules, where the best one depends on the sizes."""
     basic: bool = False
     """Asks for the plainest code: the last resort for a single op that did not compile."""
 
@@ -95,7 +97,7 @@ class Kernel:
     @cached_property
     def name(self) -> str:
         """The leading ops, and a hash of the canonical JSON."""
-        canonical = json.dumps([self.nests, self.basic], separators=(",", ":"))
+        canonical = json.dumps([self.nests, self.variant, self.basic], separators=(",", ":"))
         return "_".join([*(self.ops[:_LEADING_OPS] or ["Copy"]), xxhash.xxh3_128_hexdigest(canonical.encode())])
 
     def barriers(self) -> list[int]:

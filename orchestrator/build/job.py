@@ -10,8 +10,8 @@ from kernelyard.backends.errors import SetupError
 from kernelyard.backends.process import Limits
 from kernelyard.orchestrator.build.executors import UnfitWorker
 
-# A compiler run has a fixed cost, so a batch is worth at least this. At most, it is what a kill or a failure wastes.
-_LEAST_SECONDS, _MOST_SECONDS = 0.04, 0.6
+# In multiples of a compiler run's fixed cost: the most that a batch takes, and so that a kill or a failure wastes.
+_LONGEST_BATCH = 15
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ def batches(units: Sequence[Unit], backend: Backend, workers: int) -> list[tuple
     """Each library alone and first, then the kernels in equal shares. Like kernels stay together, to share code."""
     kernels = sorted((unit for unit in units if not isinstance(unit, Library)), key=lambda kernel: kernel.name)
     starts = [0.0, *accumulate(map(backend.estimate, kernels))]
-    total = max(starts.pop(), _LEAST_SECONDS)
-    count = min(workers * math.ceil(total / _MOST_SECONDS / workers), math.floor(total / _LEAST_SECONDS))
+    total = max(starts.pop(), backend.overhead)
+    count = min(workers * math.ceil(total / backend.overhead / _LONGEST_BATCH / workers), int(total / backend.overhead))
     shares = groupby(zip(starts, kernels, strict=True), key=lambda pair: int(pair[0] * count / total))
     libraries: list[tuple[Unit, ...]] = [(unit,) for unit in units if isinstance(unit, Library)]
     return libraries + [tuple(kernel for _, kernel in share) for _, share in shares]

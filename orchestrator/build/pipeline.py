@@ -25,7 +25,7 @@ def build_paths(paths: Iterable[Path], options: Options, progress: Progress = la
     backend = registry.find(options.target, options.generator)
     labels, limits = backend.fingerprint(), Limits(options.timeout, options.compiler_memory)
     sources = list(read_sources(paths))
-    plan = Plan(sources, split, options.strict)
+    plan = Plan(sources, backend, split, options.strict)
     with Cache(options.cache_dir, options.cache_size) as cache:
         memo = Memo(cache, labels, limits)
         with closing(Compiler(backend, labels, limits, options)) as compiler:

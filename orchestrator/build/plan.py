@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from kernelyard.backends.base import Artifact, Crashed, Failure, Outcome, Split
+from kernelyard.backends.base import Artifact, Backend, Crashed, Failure, Outcome, Split
 from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.graph import Node, Op
 from kernelyard.backends.loops.kernel import Binding, Kernel
@@ -32,12 +32,12 @@ class Step:
 class Plan:
     """Each input's steps in topological order, or its error. Only the outcomes decide it, not when they came."""
 
-    def __init__(self, sources: Sequence[Source], splitter: Splitter, strict: bool) -> None:
+    def __init__(self, sources: Sequence[Source], backend: Backend, splitter: Splitter, strict: bool) -> None:
         self.steps: dict[int, list[Step]] = {}
         self.errors = {number: source.error for number, source in enumerate(sources) if source.error}
         self.splits = 0
         self._built: set[str] = set()
-        self._sources, self._splitter, self._strict = sources, splitter, strict
+        self._sources, self._backend, self._splitter, self._strict = sources, backend, splitter, strict
         for number, source in enumerate(sources):
             if source.graph:
                 self._set(number, (step for node in source.graph.nodes for step in self._lowered(number, node)))
@@ -61,7 +61,8 @@ class Plan:
 
     def _lowered(self, number: int, node: Node) -> list[Step]:
         try:
-            return [Step(node, *lower(node))]
+            kernel, binding = lower(node)
+            return [Step(node, replace(kernel, variant=self._backend.variant(kernel, binding)), binding)]
         except InputError:
             raise
         except Exception:
