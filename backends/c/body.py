@@ -4,11 +4,11 @@ from enum import Flag, auto
 from typing import NamedTuple
 
 from kernelyard.backends.c.isa import Isa
-from kernelyard.backends.c.schedule import NO_AXIS, Pass, Schedule, combiner
+from kernelyard.backends.c.schedule import NO_AXIS, Pass, Schedule, combiner, running
 from kernelyard.backends.c.spellings import spell
 from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.ir.meanings import identity
-from kernelyard.backends.loops.kernel import NO_BUFFER, Nest, Value
+from kernelyard.backends.loops.kernel import NO_BUFFER, Nest, Store, Value
 
 
 class Operand(NamedTuple):
@@ -36,12 +36,16 @@ class Varies(Flag):
 
 def partial_dtype(value: Value) -> str:
     """Partial sums are kept in float64, so a long sum is as accurate as a short one."""
-    return "float64" if value.op == "ReduceSum" and value.dtype == "float32" else value.dtype
+    return "float64" if value.op in ("ReduceSum", "CumSum") and value.dtype == "float32" else value.dtype
+
+
+def _repeated(value: Value) -> str:
+    return combiner(value.op) or running(value.op) or ""
 
 
 def identity_bits(value: Value, dtype: str) -> int:
     """What a reduction starts from, as a signed integer."""
-    return int.from_bytes(identity(combiner(value.op) or "", dtype).tobytes(), "little", signed=True)
+    return int.from_bytes(identity(_repeated(value), dtype).tobytes(), "little", signed=True)
 
 
 def _typed(dtype: str) -> str:
@@ -62,20 +66,25 @@ class Body:
         self._column_axis = plan.kept_axis if sweep.kept else len(nest.axes) - 1
         self._columns_kept = sweep.kept or nest.axes[-1] == "k"
         # Sums down the columns stay in registers if the rows are the inner loop.
-        self._inner = Varies.BY_ROW if sweep.accumulated and self._columns_kept else Varies.BY_COLUMN
+        down = not sweep.kept and self._columns_kept and (sweep.accumulated or "s" in nest.axes)
+        self._inner = Varies.BY_ROW if down else Varies.BY_COLUMN
         self._varies: dict[int, Varies] = {}
         self._top: list[str] = []
         self._before: list[str] = []
         self._inside: list[str] = []
         self._after: list[str] = []
         for number in sweep.values:
-            self._define(number, nest.values[number])
+            if nest.values[number].op != "scatter":
+                self._define(number, nest.values[number])
         for number in sweep.accumulated:
             self._accumulate(number, nest.values[number])
         for number in sweep.saved:
             dtype = nest.values[number].dtype
             self._inside.append(f"ky_store({_typed(dtype)}, {self._slot(number, dtype)}, v{number}, n);")
         for store in sweep.stores:
+            if nest.values[store.value].op == "scatter":
+                self._scatter(store, nest.values[store.value])
+                continue
             dtype = nest.accesses[store.access].dtype
             at = self._address(
                 self._access("KY_WRITE", store.access), dtype, self._moves(store.access) | Varies.BY_COLUMN
@@ -144,6 +153,8 @@ class Body:
         if number in self._pass.recalled:
             varies = self._by_kept
             expression = self._read(value.dtype, self._slot(number, value.dtype), varies)
+        elif running(value.op):
+            varies, expression = Varies.ALWAYS, self._scan(number, value)
         elif combiner(value.op):
             varies, expression = Varies.BY_COLUMN, self._finish(number, value)
         else:
@@ -191,7 +202,7 @@ class Body:
         )
 
     def _combine(self, value: Value, total: str, other: str, dtype: str) -> str:
-        combined = spell(combiner(value.op) or "", [total, "other"], dtype, dtype)
+        combined = spell(_repeated(value), [total, "other"], dtype, dtype)
         return f"{{ const ky_{dtype} other = {other}; {total} = {combined}; }}"
 
     def _accumulate(self, number: int, value: Value) -> None:
@@ -217,6 +228,31 @@ class Body:
         else:
             self._after.append(self._combine(value, total, self._read(dtype, at, Varies.BY_ROW), dtype))
             self._after.append(f"*(int{8 * ITEMSIZE[dtype]}_t *)({at}) = ky_encode_{dtype}({total})[0];")
+
+    def _scan(self, number: int, value: Value) -> str:
+        """The running total passes from one tile to the next in a slot."""
+        wide, total = partial_dtype(value), f"total{number}"
+        at = self._slot(number, wide, partial=True)
+        self._before.append(f"ky_{wide} {total} = ky_load({_typed(wide)}, {at}, KY_LANES);")
+        self._inside.append(
+            self._combine(value, total, spell("Cast", [f"v{value.operands[0]}"], value.dtype, wide), wide)
+        )
+        self._after.append(f"ky_store({_typed(wide)}, {at}, {total}, KY_LANES);")
+        return spell("Cast", [total], wide, value.dtype)
+
+    def _scatter(self, store: Store, value: Value) -> None:
+        term, index, length, stride = (f"v{operand}" for operand in value.operands)
+        start, typed = (
+            self._address(self._access("KY_AS_IS", store.access), value.dtype, Varies.BY_COLUMN),
+            _typed(value.dtype),
+        )
+        at = f"{start} + segment * {stride}[0] * {ITEMSIZE[value.dtype]}"
+        if self._pass.kept:
+            head, new = f"for (int64_t segment = 0; segment < {length}[0]; segment++)", f"(ky_{value.dtype}){{0}}"
+        else:
+            self._inside.append(f"const int64_t segment = {index}[0];")
+            head, new = f"if (segment >= 0 && segment < {length}[0])", f"ky_load({typed}, {at}, n) + {term}"
+        self._inside += _block(head, [f"ky_store({typed}, {at}, {new}, n);"])
 
     def _finish(self, number: int, value: Value) -> str:
         """Combine a reduction's partial results, which are the rows of a kept pass."""

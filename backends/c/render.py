@@ -11,7 +11,7 @@ import xxhash
 from kernelyard.backends.base import Split
 from kernelyard.backends.c.body import Body, Slot, identity_bits, partial_dtype
 from kernelyard.backends.c.isa import Isa
-from kernelyard.backends.c.schedule import schedule
+from kernelyard.backends.c.schedule import running, schedule
 from kernelyard.backends.c.spellings import COSTS
 from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.loops.kernel import Kernel, Nest
@@ -73,7 +73,7 @@ def objection(kernel: Kernel) -> Split | None:
 def _operands_at_most(nest: Nest) -> int:
     """Every access, the product, and for each value of a reducing nest a slot of each kind."""
     if "r" not in nest.axes:
-        return len(nest.accesses) + 1
+        return len(nest.accesses) + 1 + sum(bool(running(value.op)) for value in nest.values)
     passes = schedule(nest).passes
     reductions = sum(len(sweep.accumulated) for sweep in passes)
     return len(nest.accesses) + reductions + sum(len(sweep.saved) for sweep in passes)
@@ -110,7 +110,7 @@ def _nest(nest: Nest, isa: Isa, functions: dict[str, str]) -> list[str]:
             cost += sum(operand.size for operand in body.operands) // 2
     rank, scalars = len(nest.axes), sum(value.op == "scalar" for value in nest.values)
     words = rank + len(nest.accesses) * (rank + 1) + scalars + (_GEOMETRY_WORDS[nest.product.op] if nest.product else 0)
-    reduced = sum(1 << axis for axis, letter in enumerate(nest.axes) if letter == "r")
+    reduced = sum(1 << axis for axis, letter in enumerate(nest.axes) if letter != "k")
     lines = [
         f"    {{.rank = {rank}, .row_axis = {plan.row_axis}, .reduced = {reduced}, .accesses = {len(nest.accesses)}, "
         f".scalars = {scalars}, .words = {words}, .cost = {cost},",
@@ -118,6 +118,8 @@ def _nest(nest: Nest, isa: Isa, functions: dict[str, str]) -> list[str]:
         *passes,
         "     },",
     ]
+    if "s" in nest.axes:
+        lines.append("     .sequential = 1,")
     if slots:
         rows = ", ".join(_slot(nest, slot) for slot in slots)
         lines.append(f"     .slot_count = {len(slots)}, .slots = (const ky_slot[]){{{rows}}},")

@@ -11,6 +11,11 @@ NO_AXIS = -1
 ACCESSING = ("load", "gather", "position")
 
 
+def running(op: str) -> str | None:
+    """The op that a scan repeats; None for any other value."""
+    return PRIMITIVES[op].running if op in PRIMITIVES else None
+
+
 def combiner(op: str) -> str | None:
     """The op that a reduction repeats; None for any other value."""
     return PRIMITIVES[op].combiner if op in PRIMITIVES else None
@@ -44,6 +49,8 @@ def schedule(nest: Nest) -> Schedule:
 
     Stores come after every load of their own level, so a result may overwrite the input that it was read from.
     """
+    if "s" in nest.axes:
+        return _sequential(nest)
     levels, from_results = _levels(nest)
     stages = max(levels, default=0)
     everywhere = tuple(store for store in nest.stores if not store.kept)
@@ -73,6 +80,15 @@ def schedule(nest: Nest) -> Schedule:
             passes.append(sweep(True, stage + 1, once if stage == storing else ()))
         passes.append(sweep(False, stage + 1, everywhere if stage == storing else ()))
     return Schedule(_row_axis(nest), nest.axes.rfind("k"), tuple(reversed(passes)))
+
+
+def _sequential(nest: Nest) -> Schedule:
+    """One pass down the rows; before it, a kept pass with a scatter's store does the zeroing."""
+    passes = [Pass(False, tuple(range(len(nest.values))), frozenset(), (), (), nest.stores)]
+    for store in nest.stores:
+        if (value := nest.values[store.value]).op == "scatter":
+            passes.insert(0, Pass(True, value.operands[2:], frozenset(), (), (), (store,)))
+    return Schedule(nest.axes.rindex("s"), len(nest.axes) - 1, tuple(passes))
 
 
 def _levels(nest: Nest) -> tuple[list[int], list[bool]]:

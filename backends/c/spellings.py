@@ -47,6 +47,14 @@ SPELLINGS: dict[str, dict[str, str]] = {
     "Exp": _function("exp"),
     "Log": _function("log"),
     "Tanh": _function("tanh"),
+    **{
+        op: {"": _lanewise(f"__builtin_{name}", 1 + (op == "Atan2"))}
+        for op, name in [
+            (op, op.lower())
+            for op in ("Expm1", "Erf", "Sin", "Cos", "Asin", "ACos", "Asinh", "Acosh", "Atan2", "Floor")
+        ]
+        + [("Round", "rint")]
+    },
     "Greater": {"": "ky_test({0} > {1})"},
     "GreaterEqual": {"": "ky_test({0} >= {1})"},
     "Less": {"": "ky_test({0} < {1})"},

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kernelyard.backends.ir.dimensions import bind_dimensions, shape_at
-from kernelyard.backends.ir.graph import Graph, Tensor
+from kernelyard.backends.ir.graph import Graph, Op, Tensor
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.ops import PRIMITIVES
 
@@ -17,6 +17,11 @@ def _widened(array: Array) -> Array:
     return array.astype(_WIDEST.get(array.dtype.kind, array.dtype), copy=False)
 
 
+def compute(op: Op, operands: Sequence[Array], dimensions: dict[str, int]) -> Array:
+    """One op's result, with floats in double precision."""
+    return np.asarray(PRIMITIVES[op.name].meaning(*map(_widened, operands), **op.attributes_at(dimensions)))
+
+
 def evaluate(graph: Graph, arguments: Sequence[Array], *, rounding: bool = True) -> dict[Tensor, Array]:
     """The value of each output and update, placeholders aside. The arguments are not changed.
 
@@ -24,8 +29,7 @@ def evaluate(graph: Graph, arguments: Sequence[Array], *, rounding: bool = True)
     round.
     """
     dimensions = bind_dimensions(graph, [argument.shape for argument in arguments])
-    ops = [op for node in graph.nodes for op in node.ops]
-    results = [tensor for tensor in (*graph.outputs, *graph.updates.values()) if tensor not in graph.placeholders]
+    ops, results = graph.ops, graph.results
     uses = Counter([*results, *(tensor for op in ops for tensor in op.inputs)])
     values = dict(zip(graph.inputs, arguments, strict=True))
 
@@ -37,8 +41,7 @@ def evaluate(graph: Graph, arguments: Sequence[Array], *, rounding: bool = True)
 
     with np.errstate(all="ignore"):
         for op in ops:
-            operands = [_widened(take(tensor)) for tensor in op.inputs]
-            value = np.asarray(PRIMITIVES[op.name].meaning(*operands, **op.attributes_at(dimensions)))
+            value = compute(op, [take(tensor) for tensor in op.inputs], dimensions)
             exact = not rounding and value.dtype.kind in _WIDEST
             values[op.output] = value if exact else value.astype(op.output.dtype, copy=False)
         return {tensor: values[tensor].astype(tensor.dtype) for tensor in results}

@@ -10,7 +10,7 @@ from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.ops import PRIMITIVES, ROLE_DTYPES, Kind
-from kernelyard.backends.ir.sizes import Shape, Size, product, resolve
+from kernelyard.backends.ir.sizes import Dynamic, Shape, Size, product, resolve
 
 MAX_RANK = 16
 MAX_BYTES = 2**48
@@ -51,6 +51,13 @@ def check_limits(dtype: str, shape: Shape) -> None:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
+class Origin:
+    """An op as the user stated it, which may have become many primitives."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Op:
     """One application of a primitive."""
 
@@ -58,6 +65,7 @@ class Op:
     inputs: tuple[Tensor, ...]
     attributes: Mapping[str, Any]
     output: Tensor
+    origin: Origin | None = None
 
     @property
     def kind(self) -> Kind:
@@ -65,12 +73,16 @@ class Op:
 
     def attributes_at(self, dimensions: Mapping[str, int]) -> Mapping[str, Any]:
         """The attributes, with dynamic sizes resolved."""
-        if "shape" not in self.attributes:
-            return self.attributes
-        return {**self.attributes, "shape": tuple(resolve(size, dimensions) for size in self.attributes["shape"])}
+
+        def resolved(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(resolved, value))
+            return resolve(value, dimensions) if isinstance(value, Dynamic) else value
+
+        return {name: resolved(value) for name, value in self.attributes.items()} if dimensions else self.attributes
 
 
-def apply(name: str, inputs: Sequence[Tensor], output: str, **attributes: Any) -> Op:
+def apply(name: str, inputs: Sequence[Tensor], output: str, origin: Origin | None = None, **attributes: Any) -> Op:
     """The op `name` on `inputs`, with its result's dtype and shape worked out and checked."""
     primitive = PRIMITIVES[name]
     roles = "x" * max(len(inputs), 1) if primitive.operands == "*" else primitive.operands
@@ -84,7 +96,7 @@ def apply(name: str, inputs: Sequence[Tensor], output: str, **attributes: Any) -
             raise InputError(f"its inputs mix {data} and {tensor.dtype}; cast one to the other")
     shape = primitive.shape(*[tensor.shape for tensor in inputs], **attributes)
     dtype = primitive.result or attributes.get("dtype", data)
-    return Op(name, tuple(inputs), attributes, Tensor(output, dtype, shape))
+    return Op(name, tuple(inputs), attributes, Tensor(output, dtype, shape), origin)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -127,3 +139,14 @@ class Graph:
     outputs: tuple[Tensor, ...]
     updates: Mapping[Tensor, Tensor]
     placeholders: frozenset[Tensor] = frozenset()
+    fused: bool = True
+    """False if the nodes mean nothing yet, and it is for us to decide what is fused."""
+
+    @property
+    def ops(self) -> list[Op]:
+        return [op for node in self.nodes for op in node.ops]
+
+    @property
+    def results(self) -> list[Tensor]:
+        """What the nodes must make: the outputs, placeholders aside, and the updates."""
+        return [tensor for tensor in (*self.outputs, *self.updates.values()) if tensor not in self.placeholders]

@@ -36,8 +36,8 @@ def cast(x: Array, dtype: str) -> Array:
 
 def identity(combiner: str, dtype: str) -> Array:
     """What a reduction gives for no elements."""
-    if combiner in ("Add", "LogicalOr"):
-        return np.zeros((), dtype)
+    if combiner in ("Add", "LogicalOr", "Mul"):
+        return np.array(combiner == "Mul", dtype)
     low, high = (-np.inf, np.inf) if np.dtype(dtype).kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return np.array(low if combiner == "Maximum" else high, dtype)
 
@@ -68,6 +68,26 @@ def gather(x: Array, indices: Array, axis: int) -> Array:
 def one_hot(indices: Array, on: Array, off: Array, depth: int, axis: int) -> Array:
     positions = np.arange(depth).reshape((depth,) + (1,) * (indices.ndim - axis))
     return np.where(np.expand_dims(indices, axis) == positions, on.reshape(()), off.reshape(()))
+
+
+def position(like: Array, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Array:
+    """`offset`, plus each index times its stride. The operand gives only the dtype."""
+    total: Any = np.full(shape, offset, np.int64)
+    for indices, stride in zip(np.indices(shape, sparse=True), strides, strict=True):
+        total = total + indices * stride
+    return np.asarray(total)
+
+
+def window(x: Array, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Array:
+    """The elements at those positions of `x`, flattened."""
+    return np.asarray(x.reshape(-1)[position(x, shape, strides, offset)])
+
+
+def segment_sum(x: Array, segments: Array, count: int) -> Array:
+    """Each row of `x` is added to the row that its segment names, or to none if that is out of range."""
+    total, inside = np.zeros((count, x.shape[1]), x.dtype), (segments >= 0) & (segments < count)
+    np.add.at(total, segments[inside].astype(np.int64), x[inside])
+    return total
 
 
 def matmul(a: Array, b: Array, transpose_a: bool, transpose_b: bool, panel: int, dtype: str) -> Any:

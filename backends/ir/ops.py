@@ -1,5 +1,6 @@
 """The op table: one row for each primitive, with its kind, dtypes, shape rule and NumPy meaning."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -20,6 +21,8 @@ class Kind(Enum):
     JOIN = auto()
     LOOKUP = auto()
     REDUCTION = auto()
+    SCAN = auto()
+    SCATTER = auto()
     PRODUCT = auto()
 
 
@@ -37,6 +40,8 @@ class Primitive:
     """The result's dtype, where it is neither the data's nor given by a `dtype` attribute."""
     combiner: str | None = None
     """The elementwise op that a reduction repeats."""
+    running: str | None = None
+    """The elementwise op that a scan repeats."""
 
 
 def _elementwise(arity: int, dtypes: frozenset[str], meaning: Callable[..., Any], result: str = "") -> Primitive:
@@ -69,6 +74,17 @@ PRIMITIVES: dict[str, Primitive] = {
     "Exp": _elementwise(1, FLOATS, np.exp),
     "Log": _elementwise(1, FLOATS, np.log),
     "Tanh": _elementwise(1, FLOATS, np.tanh),
+    "Expm1": _elementwise(1, FLOATS, np.expm1),
+    "Erf": _elementwise(1, FLOATS, np.vectorize(math.erf, otypes=[np.float64])),
+    "Sin": _elementwise(1, FLOATS, np.sin),
+    "Cos": _elementwise(1, FLOATS, np.cos),
+    "Asin": _elementwise(1, FLOATS, np.arcsin),
+    "ACos": _elementwise(1, FLOATS, np.arccos),
+    "Asinh": _elementwise(1, FLOATS, np.arcsinh),
+    "Acosh": _elementwise(1, FLOATS, np.arccosh),
+    "Atan2": _elementwise(2, FLOATS, np.arctan2),
+    "Floor": _elementwise(1, FLOATS, np.floor),
+    "Round": _elementwise(1, FLOATS, np.rint),
     "Greater": _elementwise(2, REALS, np.greater, "bool"),
     "GreaterEqual": _elementwise(2, REALS, np.greater_equal, "bool"),
     "Less": _elementwise(2, REALS, np.less, "bool"),
@@ -93,6 +109,12 @@ PRIMITIVES: dict[str, Primitive] = {
     "Concat": Primitive(Kind.JOIN, "*", DTYPES, lambda *parts, axis: np.concatenate(parts, axis), shapes.concat),
     "Gather": Primitive(Kind.LOOKUP, "xi", DTYPES, meanings.gather, shapes.gather),
     "OneHot": Primitive(Kind.LOOKUP, "ixx", DTYPES, meanings.one_hot, shapes.one_hot),
+    "Window": Primitive(Kind.LOOKUP, "x", DTYPES, meanings.window, shapes.window),
+    "Position": Primitive(Kind.LOOKUP, "x", frozenset({"int32", "int64"}), meanings.position, shapes.position),
+    "CumSum": Primitive(Kind.SCAN, "x", REALS, np.cumsum, shapes.scan, running="Add"),
+    "CumProd": Primitive(Kind.SCAN, "x", REALS, np.cumprod, shapes.scan, running="Mul"),
+    "SegmentSum": Primitive(Kind.SCATTER, "xi", REALS - {"float16"}, meanings.segment_sum, shapes.segment_sum),
+    "ReduceProd": _reduction(REALS, np.multiply, "Mul"),
     "ReduceSum": _reduction(REALS, np.add, "Add"),
     "ReduceMax": _reduction(REALS, np.maximum, "Maximum"),
     "ReduceMin": _reduction(REALS, np.minimum, "Minimum"),

@@ -102,6 +102,32 @@ def one_hot(indices: Shape, on: Shape, off: Shape, depth: int, axis: int) -> Sha
     return (*indices[:axis], depth, *indices[axis:])
 
 
+def position(like: Shape, shape: Shape, strides: Shape, offset: Size) -> Shape:
+    _require(len(shape) == len(strides), "shape {} does not go with strides {}", shape, strides)
+    steps = [size if isinstance(size, int) else size.coefficient for size in (*strides, offset)]
+    _require(max(map(abs, steps)) < 2**48, "strides {} or their offset are past the limit of 2^48", strides)
+    return shape
+
+
+def window(x: Shape, shape: Shape, strides: Shape, offset: Size) -> Shape:
+    position(x, shape, strides, offset)
+    reaches = [(size + -1) * stride for size, stride in zip(shape, strides, strict=True)]
+    known = [size for size in (offset, product(x), product(shape), *reaches) if isinstance(size, int)]
+    if len(known) == 3 + len(shape) and known[2]:
+        first, last = (known[0] + sum(end(reach, 0) for reach in known[3:]) for end in (min, max))
+        _require(first >= 0 and last < known[1], "a window of {} reaches outside shape {}", shape, x)
+    return shape
+
+
+def scan(x: Shape, axis: int) -> Shape:
+    return x
+
+
+def segment_sum(x: Shape, segments: Shape, count: Size) -> Shape:
+    _require(len(x) == 2 and agree(x[:1], segments), "shape {} does not have a row for each of {}", x, segments)
+    return count, x[1]
+
+
 def matmul(a: Shape, b: Shape, transpose_a: bool, transpose_b: bool, panel: int, dtype: str) -> Shape:
     _require(min(len(a), len(b)) >= 2, "shapes {} and {} are not matrices", a, b)
     rows, depth = a[:-3:-1] if transpose_a else a[-2:]

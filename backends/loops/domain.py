@@ -19,21 +19,25 @@ class Domain:
     kept: Index | None = None
     """The index of the reductions' results, in a nest that reduces."""
     product: Op | None = None
+    sequential: bool = False
+    """Whether the axes outside `kept` are scanned in order, rather than reduced."""
 
     @classmethod
     def of(cls, op: Op) -> Self:
-        """The domain in which a reduction or product is computed."""
+        """The domain in which a reduction, scan, scatter or product is computed."""
         if op.kind is Kind.PRODUCT:
             return cls(op.output.size, product=op)
         x = op.inputs[0]
-        result = tuple(1 if axis in op.attributes["axes"] else size for axis, size in enumerate(x.shape))
-        return cls(x.size, index.remap(index.flat(x.size), index.broadcasting(x.shape, result)))
+        axes = op.attributes.get("axes", [op.attributes.get("axis", 0)])
+        result = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+        kept = index.remap(index.flat(x.size), index.broadcasting(x.shape, result))
+        return cls(x.size, kept, sequential=op.kind is not Kind.REDUCTION)
 
     def index_of(self, size: Size) -> Index | None:
         """The index of a result with `size` elements, if this domain can make one."""
         if size == self.size:
             return index.flat(size)
-        if self.kept is not None and size == product(term.size for term in self.kept):
+        if self.kept is not None and not self.sequential and size == product(term.size for term in self.kept):
             return self.kept
         return None
 

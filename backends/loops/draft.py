@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kernelyard.backends.ir.graph import Op, Tensor
-from kernelyard.backends.ir.sizes import Size
+from kernelyard.backends.ir.sizes import Shape, Size
 from kernelyard.backends.loops import index
 from kernelyard.backends.loops.domain import Domain, geometry
 from kernelyard.backends.loops.index import Index
@@ -106,7 +106,22 @@ class Draft:
         letters = "".join("k" if kept is None or index.stride_at(kept, place) != 0 else "r" for place, _ in axes)
         sizes = tuple(size for _, size in axes)
         strides = [[index.stride_at(at, place) for place, _ in axes] for at in indices]
+        if self.domain.sequential:
+            return _kept_last(letters, sizes, strides)
         if not axes or (self.domain.product and self.domain.columns == 1):
             # Along an axis of length 1 any stride will do, and this one makes the same kernel as other lengths.
             return letters + "k", (*sizes, 1), [[*along, 1] for along in strides]
         return letters, sizes, strides
+
+
+def _kept_last(letters: str, sizes: Shape, strides: list[list[Size]]) -> tuple[str, Shape, list[list[Size]]]:
+    """A sequential nest is vectorised across a kept axis, so one goes last; and it has at least one axis of each kind."""
+    for missing in sorted({"k", "s"} - set(letters := letters.replace("r", "s"))):
+        letters, sizes, strides = letters + missing, (*sizes, 1), [[*along, 1] for along in strides]
+    last = letters.rindex("k")
+    order = sorted(range(len(letters)), key=lambda axis: (axis == last, letters[axis]))
+    return (
+        "".join(letters[axis] for axis in order),
+        tuple(sizes[axis] for axis in order),
+        [[along[axis] for axis in order] for along in strides],
+    )

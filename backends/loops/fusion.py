@@ -65,17 +65,38 @@ class Fusion:
     def add(self, root: Root) -> None:
         """Compute a root in this nest, and store it."""
         self._root = root
+        op = self._scope.producers.get(root.tensor)
+        if op and op.kind is Kind.SCATTER and root.size == root.buffer.size:
+            self._scatter(op, root.buffer)
+            return
         at = self._domain.index_of(root.size)
         if at is None:
             raise Tangled
-        place = Place(
-            root.buffer, root.buffer.dtype, self._remap(at, index.strided(root.shape, root.strides)), root.offset
-        )
+        target = self._remap(at, index.strided(root.shape, root.strides))
         number = self._resolve((root.tensor, at))
-        step = self.draft.steps[number]
-        if step.op == "round" and place.dtype == "float16" and self._dtype(step.operands[0]) == "float32":
+        step, dtype = self.draft.steps[number], root.buffer.dtype
+        if step.op == "round" and dtype == "float16" and self._dtype(step.operands[0]) == "float32":
             number = step.operands[0]
-        self.draft.stores.append((place, number, at == self._domain.kept))
+        kept = at == self._domain.kept and not self._domain.sequential
+        self.draft.stores.append((Place(root.buffer, dtype, target, root.offset), number, kept))
+
+    def _scatter(self, op: Op, buffer: Tensor) -> None:
+        """A scatter writes where its indices say, so it is always a whole root, and the first of its nest."""
+        x, segments = op.inputs
+        if self.draft.stores:
+            raise Tangled
+        if x.size == 0:
+            place = Place(buffer, buffer.dtype, index.flat(buffer.size))
+            self.draft.stores.append((place, self._constant(identity("Add", x.dtype), op.output), False))
+            return
+        if self._domain != Domain.of(op):
+            raise WantsDomain(op)
+        at = index.flat(x.size)
+        row = self._remap(at, index.strided(x.shape, (1, 0)))
+        value, segment = self._resolve((x, at)), self._convert(self._resolve((segments, row)), "int64", op)
+        bounds = (self._size(size, (op, axis)) for axis, size in enumerate(op.output.shape))
+        number = self.draft.add(Step("scatter", x.dtype, (value, segment, *bounds)), op)
+        self.draft.stores.append((Place(buffer, buffer.dtype, self._domain.kept or ()), number, False))
 
     def _resolve(self, request: Request) -> int:
         stack = [(request, self._tensor(*request))]
@@ -202,7 +223,7 @@ class Fusion:
         order = op.attributes.get("perm", range(len(strides)))
         return (yield op.inputs[0], self._remap(at, index.strided(op.output.shape, [strides[axis] for axis in order])))
 
-    def _join(self, op: Op, at: Index) -> Rule:
+    def _root_only(self, op: Op, at: Index) -> Rule:
         raise Tangled
 
     def _gather(self, op: Op, at: Index) -> Rule:
@@ -214,6 +235,14 @@ class Fusion:
         choice = self._convert((yield indices, among), "int64", op)
         operands = (choice, self._size(x.shape[axis], (op, "length")), self._size(strides[axis], (op, "stride")))
         return self.draft.add(Step("gather", computed_in(x.dtype), operands, place), op)
+
+    def _window(self, op: Op, at: Index) -> Rule:
+        """Also a `Position`, which is a window onto no buffer."""
+        within = self._remap(at, index.strided(op.output.shape, op.attributes["strides"]))
+        buffer, dtype = self._in_memory(op.inputs[0]) if op.name == "Window" else None, op.output.dtype
+        place = Place(buffer, dtype, within, op.attributes["offset"])
+        yield from ()
+        return self.draft.add(Step("load" if buffer else "position", computed_in(dtype), (), place), op)
 
     def _one_hot(self, op: Op, at: Index) -> Rule:
         (indices, on, off), axis, shape = op.inputs, op.attributes["axis"], op.output.shape
@@ -247,6 +276,13 @@ class Fusion:
         self._claim(op, at)
         return self.draft.add(Step(op.name, computed_in(x.dtype), ((yield x, index.flat(x.size)),)), op)
 
+    def _scan(self, op: Op, at: Index) -> Rule:
+        x = op.inputs[0]
+        if x.shape[op.attributes["axis"]] == 1:
+            return (yield x, at)
+        self._claim(op, at)
+        return self.draft.add(Step(op.name, computed_in(x.dtype), ((yield x, at),)), op)
+
     def _product(self, op: Op, at: Index) -> Rule:
         self._claim(op, at)
         self.draft.factors = tuple(map(self._in_memory, op.inputs))
@@ -257,7 +293,9 @@ class Fusion:
 _KIND_RULES: dict[Kind, Callable[[Fusion, Op, Index], Rule]] = {
     Kind.ELEMENTWISE: Fusion._elementwise,
     Kind.VIEW: Fusion._rearranged,
-    Kind.JOIN: Fusion._join,
+    Kind.JOIN: Fusion._root_only,
+    Kind.SCATTER: Fusion._root_only,
+    Kind.SCAN: Fusion._scan,
     Kind.LOOKUP: Fusion._gather,
     Kind.REDUCTION: Fusion._reduction,
     Kind.PRODUCT: Fusion._product,
@@ -268,4 +306,6 @@ _RULES: dict[str, Callable[[Fusion, Op, Index], Rule]] = {
     "Reshape": Fusion._reshape,
     "BroadcastTo": Fusion._broadcast_to,
     "OneHot": Fusion._one_hot,
+    "Window": Fusion._window,
+    "Position": Fusion._window,
 }

@@ -28,12 +28,16 @@ class Access(NamedTuple):
 
 
 class Value(NamedTuple):
-    """One step of a nest's body: an elementwise or reducing primitive, or one of the following.
+    """One step of a nest's body: an elementwise, reducing or scanning primitive, or one of the following.
 
     `load` reads access number `source`; `position` is that access's position; `scalar` is bound scalar number `source`;
     `round` rounds its operand to float16; `product` is the nest's matrix product or convolution. `gather` reads access
     `source`, moved by its first operand (an index) times its third (a stride), if the index is within its second.
     `barrier` has no result: it says that buffer `source`, which another nest writes, must be complete first.
+
+    A scan (`CumSum`, `CumProd`) runs along the `s` axes. So does `scatter`, whose operands are a value and then a
+    gather's three, and which is only ever stored: its store first zeroes the access at every index within the length,
+    then adds the value at the index, unless that is negative or too large.
     """
 
     op: str
@@ -63,7 +67,10 @@ class Nest(NamedTuple):
     """One perfect loop nest. All its reductions run over the same axes."""
 
     axes: str
-    """A letter for each axis, outermost first: `k` for kept, `r` for reduced."""
+    """A letter for each axis, outermost first: `k` for kept, `r` for reduced, `s` for sequential.
+
+    A nest has no `r` if it has an `s`, and then its last axis is kept.
+    """
     accesses: tuple[Access, ...]
     values: tuple[Value, ...]
     stores: tuple[Store, ...]
@@ -166,6 +173,8 @@ class Binding:
             for value in nest.values:
                 if value.op in ("load", "gather") and self._tensor(nest, value.source) is old:
                     reads.add((place, value.op == "gather" or bound.placements[value.source]))
+            if "s" in nest.axes and any(value.op == "scatter" for value in nest.values):
+                writes.add((place, False))
             writes |= {
                 (place, bound.placements[s.access]) for s in nest.stores if self._tensor(nest, s.access) is output
             }

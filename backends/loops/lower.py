@@ -14,7 +14,7 @@ from kernelyard.backends.loops.index import Tangled
 from kernelyard.backends.loops.kernel import Binding, Kernel
 from kernelyard.backends.loops.roots import Root, roots
 
-_SHAPES_DOMAIN = (Kind.REDUCTION, Kind.PRODUCT)
+_SHAPES_DOMAIN = (Kind.REDUCTION, Kind.SCAN, Kind.SCATTER, Kind.PRODUCT)
 _NESTS_TRIED = 8
 
 

@@ -16,7 +16,7 @@ from kernelyard.orchestrator.runtime.program import Program
 
 _TOLERANCES = {"float16": 4e-3, "float32": 1e-4, "complex64": 1e-4, "float64": 1e-11}
 _TRIAL_SIZES = (1, 7, 96)
-_DISCONTINUOUS = {"FloorDiv", "Mod", "FloorMod"}
+_DISCONTINUOUS = {"FloorDiv", "Mod", "FloorMod", "Floor", "Round"}
 # The share of elements that may fall on the other side of a comparison, for a last bit's difference.
 _FLIPS = 1e-4
 
@@ -32,7 +32,7 @@ class Verdict(NamedTuple):
 def verify(program: Program, max_elements: int) -> Verdict:
     """Try each set of sizes with positive arguments, and with signed ones."""
     graph, path = program._graph, str(program._path)
-    tensors = [*graph.inputs, *(op.output for node in graph.nodes for op in node.ops)]
+    tensors = [*graph.inputs, *(op.output for op in graph.ops)]
     cases = list(_cases(graph))
     small = [case for case in cases if all(math.prod(shape_at(x, case)) <= max_elements for x in tensors)]
     if not small:
@@ -82,7 +82,7 @@ def disagreement(program: Program, arguments: Sequence[Array]) -> str | None:
             results[graph.updates[tensor]] = after
         elif before.tobytes() != after.tobytes():
             return f"input {tensor.name!r} was changed"
-    ops = [op for node in graph.nodes for op in node.ops]
+    ops = graph.ops
     tolerance = max((_TOLERANCES.get(x.dtype, 0) for op in ops for x in (*op.inputs, op.output)), default=0)
     computed = {op.output for op in ops if op.output.dtype in FLOATS}
     jumps = any(

@@ -65,6 +65,7 @@ typedef struct {
 typedef struct {
     int rank, row_axis;
     uint32_t reduced; /* a bit for each axis */
+    int sequential;   /* whether those axes must be taken in order, by one thread */
     int accesses, scalars, words;
     int cost; /* roughly the cycles that 16 points take */
     int pass_count, slot_count;

@@ -1,4 +1,4 @@
-/* Nests that reduce.
+/* Nests that reduce, scan or scatter.
  *
  * The kept points are taken in blocks, and all passes run on one block while it is in the cache. With too few blocks
  * to go round, each block's reduced range is cut into parts as well, and every pass ends at a barrier. Blocks and parts
@@ -8,6 +8,7 @@
 enum {
     LANE_TERMS = 256, /* the most that a float32 lane adds before its sum moves to a float64 slot */
     WIDEST_BLOCK = 1024,
+    SEQUENTIAL_BLOCK = 64, /* narrow, since blocks are then all that threads can share */
     TALLEST_BLOCK = 256,
     ENOUGH_BLOCKS = 16,
     MOST_PIECES = 128,
@@ -92,7 +93,8 @@ static int reduce(const ky_call *call) {
     const int column_axis = nest->rank - 1;
     reduce_job job;
     job.call = call, job.kept_axis = last_kept_axis(nest), job.along_rows = job.kept_axis != column_axis;
-    const int64_t width = even_step(call->sizes[column_axis], job.along_rows ? LANE_TERMS * KY_LANES : WIDEST_BLOCK);
+    const int64_t widest = job.along_rows ? LANE_TERMS * KY_LANES : nest->sequential ? SEQUENTIAL_BLOCK : WIDEST_BLOCK;
+    const int64_t width = even_step(call->sizes[column_axis], widest);
     const int64_t height = even_step(length(call, nest->row_axis), ky_min(KY_TILE / width, TALLEST_BLOCK));
     job.blocks.rank = job.tiles.rank = 0, job.blocks.count = job.tiles.count = 1;
     int64_t points = 1;
@@ -101,7 +103,8 @@ static int reduce(const ky_call *call) {
               axis == column_axis ? width : axis == nest->row_axis ? height : 1);
     if (!job.blocks.count) return 1;
 
-    const int64_t pieces = job.blocks.count < ENOUGH_BLOCKS ? ky_min(points / PIECE_POINTS, MOST_PIECES) : 0;
+    const int few = job.blocks.count < ENOUGH_BLOCKS && !nest->sequential;
+    const int64_t pieces = few ? ky_min(points / PIECE_POINTS, MOST_PIECES) : 0;
     /* Combining costs a pass over each part's slots, so a part is at least a few tiles. */
     job.parts = ky_max(1, ky_min(pieces / job.blocks.count, job.tiles.count / (job.along_rows ? 1 : 8)));
     job.slot_bytes = 8 * ky_round_up(job.along_rows ? height : width, 16);
