@@ -47,14 +47,17 @@ SPELLINGS: dict[str, dict[str, str]] = {
     "Exp": _function("exp"),
     "Log": _function("log"),
     "Tanh": _function("tanh"),
-    **{
-        op: {"": _lanewise(f"__builtin_{name}", 1 + (op == "Atan2"))}
-        for op, name in [
-            (op, op.lower())
-            for op in ("Expm1", "Erf", "Sin", "Cos", "Asin", "ACos", "Asinh", "Acosh", "Atan2", "Floor")
-        ]
-        + [("Round", "rint")]
-    },
+    "Expm1": _function("expm1"),
+    "Erf": _function("erf"),
+    "Sin": _function("sin"),
+    "Cos": _function("cos"),
+    "Asin": _function("asin"),
+    "ACos": _function("acos"),
+    "Asinh": _function("asinh"),
+    "Acosh": _function("acosh"),
+    "Atan2": {"float32": "ky_atan2_float32({0}, {1})", "float64": _lanewise("__builtin_atan2")},
+    "Floor": _function("floor"),
+    "Round": _function("rint"),
     "Greater": {"": "ky_test({0} > {1})"},
     "GreaterEqual": {"": "ky_test({0} >= {1})"},
     "Less": {"": "ky_test({0} < {1})"},
@@ -75,6 +78,7 @@ SPELLINGS: dict[str, dict[str, str]] = {
 
 # Roughly the cycles that a vector takes, where that is far from 1.
 COSTS = {"Div": 8, "Sqrt": 10, "Rsqrt": 18, "Reciprocal": 8, "Exp": 16, "Log": 28, "Tanh": 24, "Pow": 120, "gather": 32}
+COSTS |= {"Expm1": 18, "Erf": 14, "Sin": 18, "Cos": 18, "Asin": 20, "ACos": 20, "Asinh": 60, "Acosh": 52, "Atan2": 24}
 COSTS |= dict.fromkeys(("FloorDiv", "Mod", "FloorMod"), 200)
 
 

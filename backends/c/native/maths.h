@@ -174,3 +174,5 @@ KY_INLINE ky_complex64 ky_complex_mul(ky_complex64 x, ky_complex64 y) {
     const ky_float32 a = ky_real(x), b = ky_imaginary(x), c = ky_real(y), d = ky_imaginary(y);
     return ky_complex(a * c - b * d, a * d + b * c);
 }
+
+#include "special.h"
