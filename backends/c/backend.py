@@ -22,7 +22,7 @@ from kernelyard.backends.base import (
     Script,
     Unit,
 )
-from kernelyard.backends.c import isa
+from kernelyard.backends.c.isa import BASELINE, Isa, choose
 from kernelyard.backends.c.load import PRODUCTS, RUNTIME, Loaded
 from kernelyard.backends.c.render import Source, objection, render, source_file
 from kernelyard.backends.c.toolchain import Toolchain, error_line
@@ -54,14 +54,14 @@ def _generator_digest() -> str:
 
 def for_target(variant: str | None) -> "CBackend":
     """The backend for `cpu` or `cpu:VARIANT`, with the compiler that `CC` names."""
-    return CBackend(isa.choose(variant), Toolchain.from_environment())
+    return CBackend(choose(variant), Toolchain.from_environment())
 
 
 @dataclass(frozen=True)
 class CBackend:
     """Builds many kernels in one compiler run, and narrows a failed run to its culprits."""
 
-    isa: isa.Isa
+    isa: Isa
     toolchain: Toolchain
 
     overhead = 0.04
@@ -72,8 +72,8 @@ class CBackend:
     def source(self, kernel: Kernel) -> str:
         return "" if objection(kernel) else source_file([render(kernel, self._isa_for(kernel))])
 
-    def _isa_for(self, kernel: Kernel) -> isa.Isa:
-        return isa.BASELINE if kernel.basic else self.isa
+    def _isa_for(self, kernel: Kernel) -> Isa:
+        return BASELINE if kernel.basic else self.isa
 
     def fingerprint(self) -> Labels:
         return (
@@ -93,7 +93,7 @@ class CBackend:
 
     def compile(self, units: Sequence[Unit], limits: Limits) -> list[Outcome]:
         outcomes: dict[str, Outcome] = {}
-        sources: dict[isa.Isa, list[Source]] = {}
+        sources: dict[Isa, list[Source]] = {}
         for unit in units:
             if isinstance(unit, Library):
                 outcomes[unit.name] = self._library(unit, limits)

@@ -166,7 +166,8 @@ class Binding:
 
     def can_overwrite(self, kernel: Kernel, output: Tensor, old: Tensor) -> bool:
         """Whether `output` may go to the memory of `old`: each element is read only where it is also written."""
-        reads, writes = set(), set()
+        reads: set[object] = set()
+        writes: set[object] = set()
         for place, (nest, bound) in enumerate(zip(kernel.nests, self.nests, strict=True)):
             if nest.product and old in (self.buffers[nest.product.left], self.buffers[nest.product.right]):
                 return False

@@ -1,16 +1,13 @@
 """Puts a graph together from named statements, in whatever order a file gives them."""
 
-from collections.abc import Callable, Iterable, Sequence
-from difflib import get_close_matches
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from kernelyard.backends.errors import InputError
-from kernelyard.backends.ir.dtypes import FLOATS
-from kernelyard.backends.ir.graph import Graph, Op, Tensor, apply, fused_nodes
-from kernelyard.backends.ir.shapes import agree
-from kernelyard.orchestrator.importers.call import Call, Literal
+from kernelyard.backends.ir.graph import Graph, Op, Origin, Tensor, apply, fused_nodes
 from kernelyard.orchestrator.importers.order import topological
-from kernelyard.orchestrator.importers.vocabulary import VOCABULARY
+from kernelyard.orchestrator.vocabulary.call import Call, Literal
+from kernelyard.orchestrator.vocabulary.table import look_up
 
 
 class Statement(NamedTuple):
@@ -18,56 +15,68 @@ class Statement(NamedTuple):
 
     op: str
     inputs: Sequence[str | Literal]
-    output: str
+    outputs: Sequence[str]
     node: int = 0
 
     def __str__(self) -> str:
-        return f"{self.op:.60} {self.output!r:.80}"
+        return " ".join([f"{self.op:.60}", *(f"{name!r:.80}" for name in self.outputs[:1])])
 
 
 class Assembly:
-    """`tensors` holds what has been defined so far, by name."""
+    """`tensors` holds what has been defined so far, by name, and `calls` what each statement became, in order."""
 
-    def __init__(self, inputs: Iterable[Tensor], nodes: Sequence[str]) -> None:
+    def __init__(self, inputs: Iterable[Tensor], nodes: Sequence[str], dimensions: Collection[str] = ()) -> None:
         self.tensors: dict[str, Tensor] = {}
+        self.calls: dict[int, Call] = {}
         for tensor in inputs:
             if self.tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise InputError(f"two inputs are called {tensor.name!r}")
         self._inputs = dict.fromkeys(self.tensors.values())
-        self._nodes = nodes
+        self._nodes, self._dimensions = nodes, dimensions
         self._ops: list[list[Op]] = [[] for _ in nodes]
         self._order: Sequence[int] = range(len(nodes))
-        self._assignments: dict[int, tuple[Tensor, Tensor]] = {}
         self._homes: dict[Tensor, int] = {}
 
     def add_all(
-        self, statements: Sequence[Statement], outputs: Sequence[str], translate: Callable[[int, Call], Tensor]
+        self,
+        statements: Sequence[Statement],
+        outputs: Sequence[str],
+        translate: Callable[[int, Call], Sequence[Tensor]],
     ) -> None:
-        """Define each statement's result, in topological order, as `translate` makes it from the statement's number."""
+        """Define each statement's results, in topological order, as `translate` makes them from its number."""
         for number in self._sorted(statements, outputs):
             statement = statements[number]
             operands = [self.tensors[x] if isinstance(x, str) else x for x in statement.inputs]
-            call = Call(operands, {}, statement.output)
+            call = self.calls[number] = Call(operands, {}, statement.outputs[0], Origin(statement.op), self._dimensions)
             try:
-                self.tensors[statement.output] = result = translate(number, call)
-                if call.assignment:
-                    self._assign(number, *call.assignment)
+                results = translate(number, call)
+                if len(results) < len(statement.outputs):
+                    raise InputError(f"it has {len(results)} output(s), not {len(statement.outputs)}")
+                for target, _ in call.assignments:
+                    self._check_assignable(target)
             except InputError as error:
                 raise InputError(f"{statement}: {error}") from None
             self._ops[statement.node] += call.ops
-            self._homes[result] = statement.node
+            for name, result in zip(statement.outputs, results, strict=False):
+                self.tensors[name], self._homes[result] = result, statement.node
 
-    def _assign(self, number: int, target: Tensor, value: Tensor) -> None:
+    def _check_assignable(self, target: Tensor) -> None:
         if target not in self._inputs:
             raise InputError(f"it assigns to {target.name!r}, which is not an input")
-        self._assignments[number] = target, value
 
     def _sorted(self, statements: Sequence[Statement], outputs: Sequence[str]) -> list[int]:
         makers: dict[str, int] = {}
         for number, statement in enumerate(statements):
-            _check_known(statement)
-            if statement.output in self.tensors or makers.setdefault(statement.output, number) != number:
-                raise InputError(f"{statement}: the tensor {statement.output!r} is defined twice")
+            try:
+                look_up(statement.op)
+                if not statement.outputs:
+                    raise InputError("it has no output")
+                for name in statement.outputs:
+                    if name in self.tensors or name in makers:
+                        raise InputError(f"the tensor {name!r} is defined twice")
+                    makers[name] = number
+            except InputError as error:
+                raise InputError(f"{statement}: {error}") from None
         needs = []
         between: list[list[int]] = [[] for _ in self._nodes]
         for statement in statements:
@@ -83,43 +92,30 @@ class Assembly:
         self._order = topological(between, (), lambda number: f"node {self._nodes[number]!r}")
         return order
 
-    def finish(self, outputs: Sequence[Tensor], placeholders: frozenset[Tensor] = frozenset()) -> Graph:
-        """An output that is an input, a constant or a repeat is a copy. An input's last assignment in the file wins."""
-        results: dict[Tensor, None] = {}
-        for tensor in outputs:
-            if tensor in results or tensor in self._inputs or tensor.value is not None:
+    def finish(
+        self,
+        outputs: Sequence[Tensor],
+        placeholders: frozenset[Tensor] = frozenset(),
+        stated_updates: Mapping[Tensor, Tensor] | None = None,
+    ) -> Graph:
+        """A result that is an input, a constant or a repeat is a copy. An input's last assignment in the file wins."""
+        taken: set[Tensor] = set()
+
+        def own(tensor: Tensor, shared: bool = False) -> Tensor:
+            if shared or tensor in taken or tensor in self._inputs or tensor.value is not None:
                 copy = apply("Reshape", [tensor], tensor.name, shape=tensor.shape)
                 self._ops[self._homes.get(tensor, self._order[-1])].append(copy)
                 tensor = copy.output
-            results[tensor] = None
-        updates = dict(self._assignments[number] for number in sorted(self._assignments))
-        final = set(updates.values())
-        assigned = [value for _, value in self._assignments.values() if value in final]
+            taken.add(tensor)
+            return tensor
+
+        results = tuple(map(own, outputs))
+        updates = dict(pair for number in sorted(self.calls) for pair in self.calls[number].assignments)
+        read = {x for ops in self._ops for op in ops for x in op.inputs} if stated_updates else set()
+        updates |= {old: own(new, new in read) for old, new in (stated_updates or {}).items()}
+        # In the order of the graph, not of the file, so that the file's order does not reach a kernel's name.
+        made = [old for call in self.calls.values() for old, new in call.assignments if updates[old] is new]
+        updates = {old: updates[old] for old in (*made, *updates)}
         groups = [(self._nodes[number], self._ops[number]) for number in self._order]
-        nodes = fused_nodes(groups, [*results, *assigned])
-        return Graph(tuple(self._inputs), tuple(nodes), tuple(results), updates, placeholders)
-
-
-def _check_known(statement: Statement) -> None:
-    if statement.op == "Custom":
-        raise InputError(f"{statement}: Custom ops carry source code, which is never run")
-    if statement.op not in VOCABULARY:
-        advice = "".join(f"; did you mean {name}?" for name in get_close_matches(statement.op[:60], VOCABULARY, 1, 0.8))
-        raise InputError(f"{statement}: the op {statement.op!r:.60} is not supported{advice}")
-
-
-def as_declared(call: Call, result: Tensor) -> Tensor:
-    """A result in the call's declared dtype and shape, which may differ in a float's width and in leading ones."""
-    if call.dtype and call.dtype != result.dtype:
-        if result.dtype != "bool" and not {call.dtype, result.dtype} <= FLOATS:
-            raise InputError(f"its result is {result.dtype}, but is declared {call.dtype:.40}")
-        result = call.cast(result, call.dtype)
-    if call.shape is None or call.shape == result.shape:
-        return result
-    extra = len(call.shape) - len(result.shape)
-    shape = (1,) * extra + result.shape[max(-extra, 0) :]
-    declared = tuple(size if stated is None else stated for size, stated in zip(shape, call.shape, strict=True))
-    if not agree(shape, declared) or any(size != 1 for size in result.shape[: max(-extra, 0)]):
-        stated = [-1 if size is None else size for size in call.shape]
-        raise InputError(f"its result has shape {list(result.shape)}, but is declared {stated}")
-    return call.emit("Reshape", result, shape=shape) if extra else result
+        nodes = fused_nodes(groups, [*results, *updates.values()])
+        return Graph(tuple(self._inputs), tuple(nodes), results, updates, placeholders)

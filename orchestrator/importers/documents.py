@@ -1,16 +1,13 @@
-"""Files as JSON documents, and documents as validated records."""
+"""Files as JSON documents, within limits."""
 
 import json
 import stat
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pydantic_core
-from pydantic import TypeAdapter, ValidationError
 
 from kernelyard.backends.errors import InputError
-
-T = TypeVar("T")
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_OPS = 100_000
@@ -41,26 +38,6 @@ def parse(text: str) -> Any:
         if "recursion limit" in str(error):
             raise InputError(f"its JSON is nested deeper than the limit of {MAX_NESTING} levels") from None
         raise InputError(f"it is not valid JSON: {error}") from None
-
-
-def validated(adapter: TypeAdapter[T], value: Any, what: str = "") -> T:
-    """A value in the adapter's type. The error says where the first problem is, and in which op."""
-    try:
-        return adapter.validate_python(value)
-    except ValidationError as error:
-        problem = error.errors(include_url=False)[0]
-        where, op = what, ""
-        for step in problem["loc"]:
-            inside = isinstance(value, list | dict) and step in (
-                value if isinstance(value, dict) else range(len(value))
-            )
-            if inside or problem["type"] == "missing":
-                named_op = where.endswith(("op_desc", "ops"))
-                where += f"[{step}]" if isinstance(step, int) else f".{step}"
-                value = value[step] if inside else None
-                op = f" (op {value.get('op', value.get('name'))!s:.60})" if named_op and isinstance(value, dict) else op
-        got = "" if problem["type"] in ("missing", "extra_forbidden") else f", not {problem['input']!r:.60}"
-        raise InputError(f"{where.lstrip('.') or 'the document'}{op}: {problem['msg'].lower()}{got}") from None
 
 
 def check_op_count(count: int) -> None:

@@ -12,7 +12,7 @@ from kernelyard.orchestrator.importers import graph_json, mindspore
 from kernelyard.orchestrator.importers.documents import parse, read_text
 
 _DESCRIPTION_KEYS = {"op_desc", "input_desc", "output_desc"}
-_GRAPH_KEYS = {"nodes", "inputs", "outputs"}
+_GRAPH_KEYS = {"nodes", "ops", "inputs", "outputs"}
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def _read(path: Path, optional: bool) -> list[Source]:
         return [Source(path, error=str(error))]
     if graph is None and optional:
         return []
-    neither = "it is neither a kernel description (with `op_desc`) nor a graph (with `nodes`)"
+    neither = "it is neither a kernel description (with `op_desc`) nor a graph (with `nodes` or `ops`)"
     return [Source(path, graph, None if graph else neither)]
 
 

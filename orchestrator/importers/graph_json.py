@@ -1,5 +1,6 @@
 """Reads kernelyard's own graph JSON. The models here are also its published schema."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictFloat, StrictInt, StringConstraints, TypeAdapter
@@ -7,11 +8,12 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictFloat, Stri
 from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.dtypes import DTYPES
 from kernelyard.backends.ir.graph import Graph, Tensor
-from kernelyard.backends.ir.sizes import Size, symbol
-from kernelyard.orchestrator.importers.assembly import Assembly, Statement, as_declared
-from kernelyard.orchestrator.importers.call import Call, Literal, known_dtype
-from kernelyard.orchestrator.importers.documents import check_op_count, validated
-from kernelyard.orchestrator.importers.vocabulary import VOCABULARY
+from kernelyard.backends.ir.sizes import symbol
+from kernelyard.orchestrator.importers.assembly import Assembly, Statement
+from kernelyard.orchestrator.importers.documents import check_op_count
+from kernelyard.orchestrator.validation import validated
+from kernelyard.orchestrator.vocabulary.call import Call, Literal, known_dtype
+from kernelyard.orchestrator.vocabulary.table import look_up
 
 Dtype = Annotated[str, Field(json_schema_extra={"enum": [*sorted(DTYPES)]})]
 DimensionName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
@@ -34,6 +36,17 @@ class Constant(_Strict):
 
     value: Any
     dtype: Dtype = "float32"
+    shape: Annotated[list[Annotated[StrictInt, Field(ge=0)]] | None, Field(description="For one value throughout.")] = (
+        None
+    )
+
+
+class Placeholder(_Strict):
+    """An output that holds a place and means nothing, as MindSpore's assignments have."""
+
+    placeholder: str
+    dtype: Dtype = "float32"
+    shape: list[Annotated[StrictInt, Field(ge=0)] | str]
 
 
 class Operation(BaseModel):
@@ -41,15 +54,15 @@ class Operation(BaseModel):
 
     model_config = ConfigDict(extra="allow", defer_build=True)
 
-    op: Annotated[str, Field(json_schema_extra={"enum": [*sorted(VOCABULARY)]})]
+    op: str
     inputs: Annotated[
         list[str | StrictBool | StrictInt | StrictFloat | Constant],
         Field(description="Names of tensors, or constants. A bare number takes the dtype of the other inputs."),
     ]
-    output: str
+    output: Annotated[str | list[str], Field(description="The name of the result, or of the first few.")]
     dtype: Annotated[Dtype | None, Field(description="The result's dtype: needed for Cast, otherwise checked.")] = None
     shape: Annotated[
-        list[Annotated[StrictInt, Field(ge=-1)] | DimensionName] | None,
+        list[Annotated[StrictInt, Field(ge=-1)] | str] | None,
         Field(description="The result's shape, -1 for a size left open: needed for Reshape and BroadcastTo."),
     ] = None
 
@@ -58,11 +71,11 @@ class FusedNode(_Strict):
     """Ops that are meant to become one kernel, in any order."""
 
     name: str | None = None
-    ops: Annotated[list[Operation], Field(min_length=1)]
+    ops: list[Operation]
 
 
 class GraphFile(_Strict):
-    """Fused nodes, in any order, connected by the names of tensors."""
+    """Either fused `nodes`, or `ops` for kernelyard to fuse; in any order, connected by the names of tensors."""
 
     model_config = ConfigDict(title="kernelyard graph")
 
@@ -71,8 +84,10 @@ class GraphFile(_Strict):
     description: str | None = None
     inputs: list[Argument] = []
     parameters: Annotated[list[Argument], Field(description="Weights. A program takes them after its inputs.")] = []
-    outputs: list[str]
-    nodes: Annotated[list[FusedNode], Field(min_length=1)]
+    outputs: list[str | Placeholder]
+    updates: Annotated[dict[str, str], Field(description="For an input, the tensor that is written to it.")] = {}
+    nodes: Annotated[list[FusedNode] | None, Field(min_length=1)] = None
+    ops: list[Operation] | None = None
 
 
 _GRAPH = TypeAdapter(GraphFile)
@@ -81,32 +96,50 @@ _GRAPH = TypeAdapter(GraphFile)
 def read(document: dict[str, Any]) -> Graph:
     """The graph that a document describes."""
     file = validated(_GRAPH, document)
-    operations = [(place, operation) for place, node in enumerate(file.nodes) for operation in node.ops]
+    if (file.nodes is None) == (file.ops is None):
+        raise InputError("a graph has either `nodes` or `ops`")
+    nodes = file.nodes or [FusedNode(name="graph", ops=file.ops or [])]
+    operations = [(place, operation) for place, node in enumerate(nodes) for operation in node.ops]
     check_op_count(len(operations))
     arguments = [*file.inputs, *file.parameters]
     dimensions = {size for argument in arguments for size in argument.shape if isinstance(size, str)}
-    assembly = Assembly(map(_tensor, arguments), [node.name or node.ops[-1].output for node in file.nodes])
+    names = [node.name or f"nodes[{place}]" for place, node in enumerate(nodes)]
+    assembly = Assembly(map(_tensor, arguments), names, dimensions)
 
-    def size_of(size: int | str) -> Size | None:
-        if isinstance(size, str) and size not in dimensions:
-            raise InputError(f"no input has a dimension called {size!r}")
-        return symbol(size) if isinstance(size, str) else None if size == -1 else size
-
-    def translate(number: int, call: Call) -> Tensor:
+    def translate(number: int, call: Call) -> tuple[Tensor, ...]:
         operation = operations[number][1]
-        call.attributes = stated = operation.model_extra or {}
+        call.attributes = operation.model_extra or {}
         call.dtype = operation.dtype and known_dtype(operation.dtype)
-        call.shape = None if operation.shape is None else tuple(map(size_of, operation.shape))
-        if operation.op == "Cast" and not call.dtype:
-            raise InputError("it needs a dtype")
-        result = VOCABULARY[operation.op](call)
-        if unknown := stated.keys() - call.asked:
-            raise InputError(f"it has no attribute {min(unknown)!r:.60}; it takes {sorted(call.asked) or 'none'}")
-        return as_declared(call, result)
+        call.shape = None if operation.shape is None else call.open_shape(operation.shape)
+        first, *rest = look_up(operation.op).results(call)
+        call.check_attributes()
+        return call.as_declared(first, call.dtype, call.shape), *rest
 
-    statements = [Statement(it.op, [*map(_operand, it.inputs)], it.output, place) for place, it in operations]
-    assembly.add_all(statements, file.outputs, translate)
-    return assembly.finish([assembly.tensors[name] for name in file.outputs])
+    def output(stated: str | Placeholder) -> Tensor:
+        if isinstance(stated, str):
+            return assembly.tensors[stated]
+        shape = map(Call([], {}, stated.placeholder, dimensions=dimensions).size, stated.shape)
+        return Tensor(stated.placeholder, known_dtype(stated.dtype), tuple(shape))
+
+    statements = [
+        Statement(it.op, [*map(_operand, it.inputs)], [it.output] if isinstance(it.output, str) else it.output, place)
+        for place, it in operations
+    ]
+    named = [name for name in file.outputs if isinstance(name, str)]
+    assembly.add_all(statements, [*named, *file.updates.values()], translate)
+    outputs = [*map(output, file.outputs)]
+    placeholders = frozenset(y for y, stated in zip(outputs, file.outputs, strict=True) if not isinstance(stated, str))
+    updates = _updates(file.updates, {argument.name for argument in arguments}, assembly.tensors)
+    return replace(assembly.finish(outputs, placeholders, updates), fused=file.nodes is not None)
+
+
+def _updates(stated: dict[str, str], inputs: set[str], tensors: dict[str, Tensor]) -> dict[Tensor, Tensor]:
+    for old, new in stated.items():
+        if old not in inputs:
+            raise InputError(f"updates: {old!r} is not an input")
+        if tensors[old].dtype != tensors[new].dtype or tensors[old].shape != tensors[new].shape:
+            raise InputError(f"updates: {old!r} is {tensors[old]}, but {new!r} is {tensors[new]}")
+    return {tensors[old]: tensors[new] for old, new in stated.items()}
 
 
 def _tensor(argument: Argument) -> Tensor:
@@ -119,5 +152,5 @@ def _tensor(argument: Argument) -> Tensor:
 
 def _operand(operand: str | float | Constant) -> str | Literal:
     if isinstance(operand, Constant):
-        return Literal(operand.value, operand.dtype)
+        return Literal(operand.value, operand.dtype, None if operand.shape is None else tuple(operand.shape))
     return operand if isinstance(operand, str) else Literal(operand)

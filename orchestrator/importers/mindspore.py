@@ -1,5 +1,7 @@
 """Reads MindSpore's description of one fused kernel, in either version."""
 
+import re
+from collections.abc import Callable
 from typing import Annotated, Any, NotRequired
 
 from pydantic import BeforeValidator, Field, StrictInt, TypeAdapter
@@ -8,11 +10,12 @@ from typing_extensions import TypedDict
 from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.graph import Graph, Tensor
 from kernelyard.backends.ir.sizes import Dynamic, Size
-from kernelyard.orchestrator.importers.assembly import Assembly, Statement, as_declared
-from kernelyard.orchestrator.importers.call import Call, Literal, known_dtype
-from kernelyard.orchestrator.importers.documents import check_op_count, validated
+from kernelyard.orchestrator.importers.assembly import Assembly, Statement
+from kernelyard.orchestrator.importers.documents import check_op_count
 from kernelyard.orchestrator.importers.symbols import Symbols
-from kernelyard.orchestrator.importers.vocabulary import VOCABULARY
+from kernelyard.orchestrator.validation import validated
+from kernelyard.orchestrator.vocabulary.call import Call, Literal, OpenShape, known_dtype
+from kernelyard.orchestrator.vocabulary.table import ELEMENTWISE, look_up
 
 
 class _Tensor(TypedDict):
@@ -49,16 +52,13 @@ class _Description(TypedDict):
 _DESCRIPTION = TypeAdapter(_Description)
 _PANELS = {"sse": 12, "avx": 24, "avx512": 48}
 _PLAIN_LAYOUTS = {"DefaultFormat", "ND", "NCHW", "NHWC", "NCDHW", "NDHWC"}
-# Other ops take the shapes as they stand, so they mean the same in any layout that all their operands share.
-_LAYOUT_MATTERS = {"MatMul", "BatchMatMul", "Conv2D", "Gather", "OneHot", "Concat"}
-_WRITES = ("Assign", "InplaceAssign")
+# These take the shapes as they stand, like elementwise ops: they mean the same in any layout that their operands share.
+_ANY_LAYOUT = {"ReduceSum", "ReduceMax", "ReduceMin", "ReduceProd", "ElemAny", "Transpose", "PadAkg", "UnPadAkg"}
 
 
 def read(document: dict[str, Any], name: str) -> Graph:
     """The description as a graph of one node, called `name` unless it names itself."""
-    if isinstance(document.get("op_desc"), list):
-        check_op_count(len(document["op_desc"]))
-    return _Reader(validated(_DESCRIPTION, document), name).graph()
+    return Reading(document, name).graph
 
 
 def _flat(groups: list[list[_Tensor]] | None) -> list[_Tensor]:
@@ -73,42 +73,41 @@ def _operand(tensor: _Tensor) -> str | Literal:
 
 def _names(tensor: _Tensor) -> list[str]:
     """A name for each dimension; one of its own where the file gives none."""
-    given = tensor.get("symbolic_shape", [])
+    given, own = tensor.get("symbolic_shape", []), re.sub(r"\W", "_", tensor["tensor_name"], flags=re.ASCII)
     return [
-        given[axis]
-        if len(given) == len(tensor["shape"]) and given[axis].isidentifier()
-        else f"{tensor['tensor_name']}[{axis}]"
+        given[axis] if len(given) == len(tensor["shape"]) and given[axis].isidentifier() else f"_{own}_{axis}"
         for axis in range(len(tensor["shape"]))
     ]
 
 
-class _Reader:
-    def __init__(self, description: _Description, name: str) -> None:
-        self._description = description
-        self._symbols = Symbols(description.get("symbol_calc_expr") or {})
-        self._declared = {tensor["tensor_name"]: tensor for tensor in _flat(description.get("input_desc"))}
-        self._assembly = Assembly(map(self._input, _flat(description.get("input_desc"))), [description.get("op", name)])
-        self._meaningless: set[str] = set()
+def _open_shape(tensor: _Tensor, find: Callable[[str], Size | None]) -> OpenShape:
+    if -1 not in tensor["shape"]:
+        return tuple(tensor["shape"])
+    return tuple(find(name) if size == -1 else size for size, name in zip(tensor["shape"], _names(tensor), strict=True))
 
-    def graph(self) -> Graph:
-        ops, outputs = self._description["op_desc"], self._description["output_desc"]
-        for op in ops:
-            if len(op["output_desc"]) != 1 and op["name"] in VOCABULARY:
-                raise InputError(f"{op['name']} has {len(op['output_desc'])} outputs, not 1")
-        statements = [
+
+class Reading:
+    """A description's graph, with what became of each of its ops. `meaningless` names the results that are fake."""
+
+    def __init__(self, document: dict[str, Any], name: str) -> None:
+        if isinstance(document.get("op_desc"), list):
+            check_op_count(len(document["op_desc"]))
+        self._description = description = validated(_DESCRIPTION, document)
+        self._symbols = Symbols(description.get("symbol_calc_expr") or {})
+        inputs, outputs = _flat(description.get("input_desc")), description["output_desc"]
+        self._declared = {tensor["tensor_name"]: tensor for tensor in inputs}
+        self.meaningless: set[str] = set()
+        self.statements = [
             Statement(
-                op["name"],
-                [*map(_operand, _flat(op["input_desc"]))],
-                "".join(y["tensor_name"] for y in op["output_desc"][:1]),
+                op["name"], [*map(_operand, _flat(op["input_desc"]))], [y["tensor_name"] for y in op["output_desc"]]
             )
-            for op in ops
+            for op in description["op_desc"]
         ]
-        self._assembly.add_all(statements, [tensor["tensor_name"] for tensor in outputs], self._translate)
+        self.assembly = Assembly(map(self._input, inputs), [description.get("op", name)])
+        self.assembly.add_all(self.statements, [tensor["tensor_name"] for tensor in outputs], self._translate)
         results = [self._output(tensor) for tensor in outputs]
-        fake = frozenset(
-            y for y, stated in zip(results, outputs, strict=True) if stated["tensor_name"] in self._meaningless
-        )
-        return self._assembly.finish(results, fake)
+        fake = (y for y, stated in zip(results, outputs, strict=True) if stated["tensor_name"] in self.meaningless)
+        self.graph = self.assembly.finish(results, frozenset(fake))
 
     def _input(self, tensor: _Tensor) -> Tensor:
         shape: list[Size] = list(tensor["shape"])
@@ -127,11 +126,10 @@ class _Reader:
     def _output(self, stated: _Tensor) -> Tensor:
         self._check_use(stated)
         name = stated["tensor_name"]
-        tensor = self._assembly.tensors[name]
-        if name not in self._meaningless:
+        tensor = self.assembly.tensors[name]
+        if name not in self.meaningless:
             return tensor
-        sizes = zip(stated["shape"], _names(stated), strict=True)
-        shape = tuple(self._symbols.known(symbol) or 1 if size == -1 else size for size, symbol in sizes)
+        shape = tuple(1 if size is None else size for size in _open_shape(stated, self._symbols.known))
         return Tensor(name, known_dtype(stated["data_type"]), shape)
 
     def _check_use(self, use: _Tensor) -> None:
@@ -140,48 +138,50 @@ class _Reader:
             as_used, as_defined = (f"{tensor['data_type']:.40}{tensor['shape']}" for tensor in (use, definition))
             raise InputError(f"the tensor {use['tensor_name']!r} is used as {as_used}, but is defined as {as_defined}")
 
-    def _translate(self, number: int, call: Call) -> Tensor:
+    def _translate(self, number: int, call: Call) -> list[Tensor]:
         op = self._description["op_desc"][number]
-        name, operands, declared = op["name"], _flat(op["input_desc"]), op["output_desc"][0]
+        name, operands, first = op["name"], _flat(op["input_desc"]), op["output_desc"][0]
         for operand in operands:
             if "value" not in operand:
                 self._check_use(operand)
-        self._declared[call.output] = declared
-        call.attributes = self._attributes(op, [*operands, declared])
-        call.dtype, call.shape = known_dtype(declared["data_type"]), tuple(declared["shape"])
-        dynamic = -1 in declared["shape"]
-        if dynamic:
-            find = self._symbols.derived if name in ("Reshape", "BroadcastTo") else self._symbols.known
-            call.shape = tuple(
-                find(symbol) if n == -1 else n for n, symbol in zip(declared["shape"], _names(declared), strict=True)
-            )
-        result = VOCABULARY[name](call)
-        if name in _WRITES and (
-            call.attribute("fake_output", bool, False) or (call.shape == (1,) and result.size != 1)
-        ):
-            self._meaningless.add(call.output)
-        else:
-            result = as_declared(call, result)
-        for symbol, size in zip(_names(declared) if dynamic else (), result.shape, strict=False):
-            if isinstance(size, Dynamic):
-                self._symbols.learn(symbol, size)
-        return result
+        find = self._symbols.derived if name in ("Reshape", "BroadcastTo") else self._symbols.known
+        call.attributes = self._attributes(op, [*operands, first])
+        call.dtype, call.shape = known_dtype(first["data_type"]), _open_shape(first, find)
+        results = []
+        for declared, result in zip(op["output_desc"], look_up(name).results(call), strict=False):
+            self._declared[declared["tensor_name"]] = declared
+            # A write's result is fake if it says so, or if it is declared [1] for a larger value.
+            fake = call.attribute("fake_output", bool, False) or (declared["shape"] == [1] and result.size != 1)
+            if call.assignments and fake:
+                self.meaningless.add(declared["tensor_name"])
+            else:
+                result = call.as_declared(result, known_dtype(declared["data_type"]), _open_shape(declared, find))
+            for symbol, size in zip(_names(declared) if -1 in declared["shape"] else (), result.shape, strict=False):
+                if isinstance(size, Dynamic):
+                    self._symbols.learn(symbol, size)
+            results.append(result)
+        return results
 
     def _attributes(self, op: _Op, tensors: list[_Tensor]) -> dict[str, Any]:
         """The op's attributes, and what the rest of the description says about it."""
         attributes = {attribute["name"]: attribute.get("value") for attribute in op.get("attr") or ()}
         layouts = [tensor.get("format", "DefaultFormat") for tensor in tensors]
-        if special := set(layouts) - _PLAIN_LAYOUTS:
+        if (special := set(layouts) - _PLAIN_LAYOUTS) and op["name"] not in ("Reshape", "TransData"):
             shaped = {
                 layout
                 for layout, x in zip(layouts, tensors, strict=True)
                 if x["shape"] not in ([], [1]) and "value" not in x
             }
             alike = all(x["shape"] in ([], [1], tensors[-1]["shape"]) for x in tensors)
-            if op["name"] in _LAYOUT_MATTERS or (len(shaped) > 1 and not alike and op["name"] != "Reshape"):
+            indifferent = op["name"] in _ANY_LAYOUT or (
+                look_up(op["name"]).level == ELEMENTWISE and op["name"] != "BiasAdd"
+            )
+            if not indifferent or (len(shaped) > 1 and not alike):
                 raise InputError(f"the layout {min(special):.40} is not supported for this op")
         if op["name"] == "Conv2D":
             attributes["layouts"] = ["NHWC" if layout == "NHWC" else "NCHW" for layout in (*layouts[:2], layouts[-1])]
+        if layouts[0] == "NHWC" or "data_format" in attributes:
+            attributes["format"] = "NHWC" if layouts[0] == "NHWC" else attributes["data_format"]
         if attributes.get("pack_b"):
             feature = str((self._description.get("target_info") or {}).get("feature"))
             if feature not in _PANELS:

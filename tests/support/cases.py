@@ -39,6 +39,14 @@ def _reductions(shape, axis, dtype="float32"):
     return define
 
 
+def _scans(shape, axis, dtype="float32"):
+    def define(g):
+        x = g.input(*shape, dtype=dtype)
+        return [g.Add(g.CumSum(g.Abs(x), axis=axis), x), g.CumProd(x, axis=axis)]
+
+    return define
+
+
 def _movement(dtype):
     def define(g):
         x, indices = g.input(19, ODD, dtype=dtype), g.input(5, dtype="int32")
@@ -194,6 +202,30 @@ _DEFINITIONS = {
     "matmul_shared_right": lambda g: g.MatMul(g.input(3, 5, 20), g.input(20, 7)),
     "matmul_widening": lambda g: g.MatMul(*(g.input(9, 9, dtype="float16") for _ in "ab"), dtype="float32"),
     "two_products": _two_products,
+    **{f"scan_{axis}": _scans((ODD, 3, 70), axis) for axis in (0, 1, 2)},
+    "scan_flat": _scans((1000,), 0),
+    "scan_integers": _scans((5, ODD), 1, "int64"),
+    "scan_half": _scans((5, 9), 1, "float16"),
+    "scan_dynamic": _scans(("n", "m"), 1),
+    "scan_backwards": lambda g: g.CumSum(g.input(5, ODD), axis=1, exclusive=True, reverse=True),
+    "segment_sum": lambda g: g.UnsortedSegmentSum(
+        g.Neg(g.input(9, 4, 70)), g.input(9, 4, dtype="int32"), num_segments=6
+    ),
+    "segment_sum_flat": lambda g: g.UnsortedSegmentSum(*(g.input("n", dtype="int64") for _ in "xi"), num_segments=6),
+    "scatter_add": lambda g: g.TensorScatterAdd(g.input(6, 7, 3), g.input(ODD, 2, dtype="int32"), g.input(ODD, 3)),
+    "gather_nd": lambda g: g.GatherNd(g.input(6, 7, 3), g.input(4, 5, 2, dtype="int64")),
+    "slice": lambda g: g.StridedSlice(g.input(9, 5, 70), begin=[1, 4, -1], end=[8, 0, 3], strides=[2, -1, -1]),
+    "slice_dynamic": lambda g: g.Neg(g.StridedSlice(g.input("n", "m"), begin=[1, -3], end=[-1, 99])),
+    "argmax": lambda g: (
+        [g.Argmax(x, axis=1) for x in [g.input(5, ODD, dtype="int32")]] + [g.Argmin(g.input(5, ODD), axis=0)]
+    ),
+    "mean_dynamic": lambda g: g.ReduceMean(g.input("n", "m"), axis=1),
+    "pool_max": lambda g: g.Pool2D(
+        g.input(2, 3, 9, ODD), pool_type="max", kernel_size=[3, 3], strides=[2, 2], pad=[1] * 4
+    ),
+    "pool_mean": lambda g: g.Pool2D(
+        g.input(2, 8, 7, 20), pool_type="avg", data_layout="NHWC", kernel_size=[3, 2], strides=[2, 2], round_mode=1
+    ),
     "conv_plain": _conv((2, 9, 8, 5), (7, 3, 3, 5), pad_list=[1, 1, 1, 1]),
     "conv_strided": _conv((2, 11, 12, 40), (ODD, 3, 3, 40), "float16", stride=[2, 3], pad_list=[0, 1, 2, 0]),
     "conv_pointwise": _conv((1, 6, 6, 20), (9, 1, 1, 20), stride=2),

@@ -1,6 +1,6 @@
 """One op as a file states it, and the means to rewrite it as primitives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple, TypeVar, cast
@@ -10,12 +10,15 @@ from pydantic import TypeAdapter
 
 from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.dtypes import DTYPES, FLOATS, ITEMSIZE
-from kernelyard.backends.ir.graph import Op, Tensor, apply
-from kernelyard.backends.ir.sizes import Size, product
-from kernelyard.orchestrator.importers.documents import validated
+from kernelyard.backends.ir.graph import Op, Origin, Tensor, apply
+from kernelyard.backends.ir.shapes import agree
+from kernelyard.backends.ir.sizes import Dynamic, Size, product, symbol
+from kernelyard.orchestrator.size_text import parse_size
+from kernelyard.orchestrator.validation import validated
 
 T = TypeVar("T")
 REQUIRED: Any = object()
+OpenShape = tuple[Size | None, ...]
 
 
 class Literal(NamedTuple):
@@ -32,13 +35,20 @@ def known_dtype(dtype: str) -> str:
     return dtype
 
 
+def axis_of(axis: int, rank: int) -> int:
+    """An axis that may count from the end."""
+    if not -rank <= axis < rank:
+        raise InputError(f"axis {axis} is out of range for {rank} axes")
+    return axis % rank
+
+
 def constant(literal: Literal, dtype: str) -> Tensor:
     """A literal as a tensor. A float is rounded to the dtype, but an integer must fit exactly."""
     try:
         with np.errstate(all="ignore"):
             value = np.array(literal.value, known_dtype(dtype))
-        exact = value.dtype.kind in "fc" or value.tolist() == literal.value
-        if not exact or (value.dtype.kind in "fc" and None in np.array(literal.value, object).flat):
+        exact = value.dtype.kind in "fc" or value.tolist() == np.asarray(literal.value, object).tolist()
+        if not exact or (not isinstance(literal.value, np.ndarray) and None in np.array(literal.value, object).flat):
             raise ValueError
     except (ValueError, TypeError, OverflowError):
         raise InputError(f"the constant {literal.value!r:.60} is not a value of {dtype}") from None
@@ -60,11 +70,14 @@ class Call:
     operands: list[Tensor | Literal]
     attributes: Mapping[str, Any]
     output: str
+    origin: Origin | None = None
+    dimensions: Collection[str] = ()
+    """The names that a size written as text may use."""
     dtype: str | None = None
-    shape: tuple[Size | None, ...] | None = None
+    shape: OpenShape | None = None
     ops: list[Op] = field(default_factory=list)
     asked: set[str] = field(default_factory=set)
-    assignment: tuple[Tensor, Tensor] | None = None
+    assignments: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
     def attribute(self, name: str, kind: Any, default: T = REQUIRED) -> T:
         """An attribute's value, checked to be of a kind."""
@@ -85,6 +98,24 @@ class Call:
         if len(values) != 1:
             raise InputError(f"{name} must be one integer, not {list(values)}")
         return values[0]
+
+    def size(self, stated: Any) -> Size:
+        """A size from a number, or from text that uses dimensions' names."""
+        if isinstance(stated, str):
+            size = parse_size(stated, lambda name, _: symbol(name) if name in self.dimensions else None)
+            if size is None:
+                raise InputError(f"{stated!r:.60} is not a size; the inputs' dimensions are {sorted(self.dimensions)}")
+            return size
+        return stated if isinstance(stated, Dynamic) else cast(int, validated(_adapter(int), stated, "a size"))
+
+    def open_shape(self, stated: Sequence[Any]) -> OpenShape:
+        """A shape in which -1 leaves a size open."""
+        return tuple(None if size == -1 else self.size(size) for size in stated)
+
+    def check_attributes(self) -> None:
+        """Refuse attributes that the op never asked for: in a hand-written graph they are mistakes."""
+        if unknown := self.attributes.keys() - self.asked:
+            raise InputError(f"it has no attribute {min(unknown)!r:.60}; it takes {sorted(self.asked) or 'none'}")
 
     def lift(self, name: str, position: int, count: int) -> None:
         """With `count` operands, the one at `position` is really the attribute `name`, as in version 2."""
@@ -125,8 +156,24 @@ class Call:
 
     def emit(self, primitive: str, *inputs: Tensor, **attributes: Any) -> Tensor:
         """Add one primitive, and return its result."""
-        self.ops.append(apply(primitive, inputs, self.output, **attributes))
+        self.ops.append(apply(primitive, inputs, self.output, self.origin, **attributes))
         return self.ops[-1].output
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor if tensor.dtype == dtype else self.emit("Cast", tensor, dtype=known_dtype(dtype))
+
+    def as_declared(self, result: Tensor, dtype: str | None, stated: OpenShape | None) -> Tensor:
+        """A result in a declared dtype and shape, which may differ in a float's width and in leading ones."""
+        if dtype and dtype != result.dtype:
+            if result.dtype != "bool" and not {dtype, result.dtype} <= FLOATS:
+                raise InputError(f"its result is {result.dtype}, but is declared {dtype:.40}")
+            result = self.cast(result, dtype)
+        if stated is None or stated == result.shape:
+            return result
+        extra = len(stated) - len(result.shape)
+        shape = (1,) * extra + result.shape[max(-extra, 0) :]
+        declared = tuple(size if given is None else given for size, given in zip(shape, stated, strict=True))
+        if not agree(shape, declared) or any(size != 1 for size in result.shape[: max(-extra, 0)]):
+            written = [-1 if size is None else size for size in stated]
+            raise InputError(f"its result has shape {list(result.shape)}, but is declared {written}")
+        return self.emit("Reshape", result, shape=shape) if extra else result

@@ -1,4 +1,4 @@
-"""The op names that files may use, which are MindSpore's, each rewritten as primitives."""
+"""The ops that are one primitive, or nearly."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,15 +9,10 @@ from kernelyard.backends.ir.dtypes import FLOATS, computed_in
 from kernelyard.backends.ir.graph import Tensor
 from kernelyard.backends.ir.ops import PRIMITIVES, Kind
 from kernelyard.backends.ir.sizes import Size, derive, may_equal, product
-from kernelyard.orchestrator.importers.call import Call, Literal, constant
+from kernelyard.orchestrator.vocabulary.call import Call, Literal, axis_of, constant
+from kernelyard.orchestrator.vocabulary.table import ELEMENTWISE, PRODUCT, STRUCTURED, VOCABULARY, Word
 
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
-
-
-def _axis(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
-        raise InputError(f"axis {axis} is out of range for {rank} axes")
-    return axis % rank
 
 
 def _elementwise(primitive: str, call: Call) -> Tensor:
@@ -40,7 +35,9 @@ def _add_n(call: Call) -> Tensor:
 def _cast(call: Call) -> Tensor:
     call.lift("dst_type", 1, 2)
     call.expect(1)
-    x, dtype = call.tensor(0), call.dtype or call.attribute("dst_type", str)
+    x, dtype = call.tensor(0), call.dtype or call.attribute("dst_type", str, "")
+    if not dtype:
+        raise InputError("it needs a dtype")
     # Even to its own dtype, a cast is where float16 rounds.
     return call.emit("Cast", x, dtype=dtype) if x.dtype == dtype == "float16" else call.cast(x, dtype)
 
@@ -74,7 +71,7 @@ def _transpose(call: Call) -> Tensor:
     call.lift("perm", 1, 2)
     call.expect(1)
     x = call.tensor(0)
-    return call.emit("Transpose", x, perm=tuple(_axis(axis, len(x.shape)) for axis in call.integers("perm")))
+    return call.emit("Transpose", x, perm=tuple(axis_of(axis, len(x.shape)) for axis in call.integers("perm")))
 
 
 def _reduction(primitive: str, call: Call) -> Tensor:
@@ -82,7 +79,7 @@ def _reduction(primitive: str, call: Call) -> Tensor:
     call.expect(1)
     [x] = call.alike([0])
     rank = len(x.shape)
-    axes = sorted(_axis(axis, rank) for axis in call.integers("axis", ()))
+    axes = sorted(axis_of(axis, rank) for axis in call.integers("axis", ()))
     if len(set(axes)) < len(axes):
         raise InputError(f"an axis is repeated in {axes}")
     if not call.attribute("skip_mode", bool, False):
@@ -101,7 +98,7 @@ def _elem_any(call: Call) -> Tensor:
 def _concat(call: Call) -> Tensor:
     call.expect(max(len(call.operands), 1))
     parts = call.alike(range(len(call.operands)))
-    return call.emit("Concat", *parts, axis=_axis(call.integer("axis", 0), len(parts[0].shape)))
+    return call.emit("Concat", *parts, axis=axis_of(call.integer("axis", 0), len(parts[0].shape)))
 
 
 def _pad(call: Call) -> Tensor:
@@ -122,7 +119,7 @@ def _gather(call: Call) -> Tensor:
     if call.integer("batch_dims", 0):
         raise InputError("batch_dims is not supported")
     x = call.tensor(0)
-    return call.emit("Gather", x, call.tensor(1), axis=_axis(call.integer("axis", 0), len(x.shape)))
+    return call.emit("Gather", x, call.tensor(1), axis=axis_of(call.integer("axis", 0), len(x.shape)))
 
 
 def _one_hot(call: Call) -> Tensor:
@@ -130,8 +127,23 @@ def _one_hot(call: Call) -> Tensor:
     call.lift("depth", 1, 4)
     call.expect(3)
     indices = call.tensor(0)
-    axis = _axis(call.integer("axis", -1), len(indices.shape) + 1)
+    axis = axis_of(call.integer("axis", -1), len(indices.shape) + 1)
     return call.emit("OneHot", indices, *call.alike([1, 2]), depth=call.integer("depth"), axis=axis)
+
+
+def _strided(primitive: str, call: Call) -> Tensor:
+    call.expect(int(primitive == "Window"))
+    shape = tuple(size for size in call.shape or () if size is not None)
+    if shape != call.shape:
+        raise InputError("it needs a shape, with no size left open")
+    x = call.tensor(0) if call.operands else constant(Literal(0), call.dtype or "int64")
+    strides = tuple(map(call.size, call.attribute("strides", list[Any], [0] * len(shape))))
+    return call.emit(primitive, x, shape=shape, strides=strides, offset=call.size(call.attribute("offset", Any, 0)))
+
+
+def _segment_sum(call: Call) -> Tensor:
+    call.expect(2)
+    return call.emit("SegmentSum", call.tensor(0), call.tensor(1), count=call.size(call.attribute("count", Any)))
 
 
 def _factors(call: Call) -> tuple[Tensor, Tensor, str]:
@@ -186,29 +198,35 @@ def _assign(count: int, call: Call) -> Tensor:
     target = call.tensor(0)
     value = call.cast(call.tensor(1, target.dtype), target.dtype)
     spreads = value.size == 1 or not may_equal(value.size, target.size)
-    call.assignment = target, call.emit("BroadcastTo" if spreads else "Reshape", value, shape=target.shape)
+    call.assignments.append((target, call.emit("BroadcastTo" if spreads else "Reshape", value, shape=target.shape)))
     return call.tensor(count - 1, target.dtype)
 
 
-VOCABULARY: dict[str, Callable[[Call], Tensor]] = {
-    **{name: partial(_elementwise, name) for name, row in PRIMITIVES.items() if row.kind is Kind.ELEMENTWISE},
-    **{name: partial(_reduction, name) for name, row in PRIMITIVES.items() if row.kind is Kind.REDUCTION},
-    "TensorAdd": partial(_elementwise, "Add"),
-    "RealDiv": partial(_elementwise, "Div"),
-    "AddN": _add_n,
-    "Cast": _cast,
-    "Reshape": _reshape,
-    "BroadcastTo": _broadcast_to,
-    "Transpose": _transpose,
-    "ElemAny": _elem_any,
-    "Concat": _concat,
-    "PadAkg": _pad,
-    "UnPadAkg": _unpad,
-    "Gather": _gather,
-    "OneHot": _one_hot,
-    "MatMul": _matmul,
-    "BatchMatMul": _matmul,
-    "Conv2D": _conv2d,
-    "Assign": partial(_assign, 2),
-    "InplaceAssign": partial(_assign, 3),
+_RULES: dict[int, dict[str, Callable[[Call], Tensor]]] = {
+    ELEMENTWISE: {
+        **{name: partial(_elementwise, name) for name, row in PRIMITIVES.items() if row.kind is Kind.ELEMENTWISE},
+        "TensorAdd": partial(_elementwise, "Add"),
+        "RealDiv": partial(_elementwise, "Div"),
+        "AddN": _add_n,
+        "Cast": _cast,
+        "Reshape": _reshape,
+        "BroadcastTo": _broadcast_to,
+        "Position": partial(_strided, "Position"),
+        "Assign": partial(_assign, 2),
+        "InplaceAssign": partial(_assign, 3),
+    },
+    STRUCTURED: {
+        **{name: partial(_reduction, name) for name, row in PRIMITIVES.items() if row.kind is Kind.REDUCTION},
+        "Transpose": _transpose,
+        "ElemAny": _elem_any,
+        "Concat": _concat,
+        "PadAkg": _pad,
+        "UnPadAkg": _unpad,
+        "Gather": _gather,
+        "OneHot": _one_hot,
+        "Window": partial(_strided, "Window"),
+        "SegmentSum": _segment_sum,
+    },
+    PRODUCT: {"MatMul": _matmul, "BatchMatMul": _matmul, "Conv2D": _conv2d},
 }
+VOCABULARY.update({name: Word(rule, level) for level, rules in _RULES.items() for name, rule in rules.items()})
