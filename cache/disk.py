@@ -6,14 +6,16 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from kernelyard.cache.database import Database
 from kernelyard.cache.store import DamageError, Store
 
 DATABASE = Path("store-v1/cache.db")
+CLAIMS = DATABASE.with_name("claims")
 _LOCK_SECONDS = 30.0
+_EVICTABLE = "SELECT key FROM Cache WHERE size > 0 AND NOT EXISTS (SELECT 1 FROM Cache AS c WHERE c.tag = Cache.key)"
 # These are the fault of the machine. Any other error from our fixed statements is the fault of the file.
 _UNAVAILABLE = {
     sqlite3.SQLITE_BUSY,
@@ -27,8 +29,8 @@ _UNAVAILABLE = {
 }
 
 # A child forked in mid-transaction would inherit locks that none of its threads will release.
-_FORK = threading.RLock()
-os.register_at_fork(before=_FORK.acquire, after_in_parent=_FORK.release, after_in_child=_FORK.release)
+FORK_LOCK = threading.RLock()
+os.register_at_fork(before=FORK_LOCK.acquire, after_in_parent=FORK_LOCK.release, after_in_child=FORK_LOCK.release)
 
 
 class DiskStore:
@@ -42,9 +44,6 @@ class DiskStore:
         (token,) = self._sql("PRAGMA user_version").fetchone()
         self.identity = f"{token}:{status.st_dev}:{status.st_ino}:{status.st_ctime_ns}"
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._database
-
     def get(self, key: str) -> bytes | None:
         value: bytes | None = self._database.get(key)
         return value
@@ -53,6 +52,16 @@ class DiskStore:
         rows = self._sql("SELECT key, mode, value FROM Cache WHERE key >= ? AND key < ?", (prefix, prefix + "\x7f"))
         for key, mode, value in rows:
             yield str(key), self._database.disk.fetch(mode, None, value, False)
+
+    def keys(self, prefix: str) -> list[str]:
+        rows = self._sql(
+            "SELECT key FROM Cache WHERE key >= ? AND key < ? ORDER BY tag, key", (prefix, prefix + "\x7f")
+        )
+        return [str(key) for (key,) in rows]
+
+    def verify(self) -> None:
+        if (verdict := self._sql("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+            raise DamageError(verdict)
 
     def put(self, key: str, value: bytes, needs: str | None = None) -> None:
         needed = self._needs(key)
@@ -84,12 +93,14 @@ class DiskStore:
                 raise DamageError("the size counts rows that cannot be removed")
         return evicted
 
+    def expire(self, seconds: float) -> list[str]:
+        rows = self._sql(f"{_EVICTABLE} AND access_time < ?", (time.time() - seconds,)).fetchall()
+        for (key,) in rows:
+            self.remove(key)
+        return [str(key) for (key,) in rows]
+
     def _least_recently_used(self) -> list[str]:
-        rows = self._sql(
-            "SELECT key FROM Cache WHERE size > 0 AND NOT EXISTS (SELECT 1 FROM Cache AS c WHERE c.tag = Cache.key) "
-            "ORDER BY access_time LIMIT 256"
-        )
-        return [key for (key,) in rows]
+        return [key for (key,) in self._sql(f"{_EVICTABLE} ORDER BY access_time LIMIT 256")]
 
     def _needs(self, key: str) -> str | None:
         row = self._sql("SELECT tag FROM Cache WHERE key = ? AND raw = 1", (key,)).fetchone()
@@ -107,10 +118,15 @@ def transaction(directory: Path, *, repair: bool = True) -> Iterator[Store]:
     With `repair`, a missing store is created, and a damaged one is deleted so that the next try starts afresh.
     """
     path = directory / DATABASE
-    if repair:
+    if repair and not path.parent.is_dir():
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.parent.mkdir(mode=0o700, exist_ok=True)
-    with _FORK, _locked(path.parent):
+    with FORK_LOCK, locked(path.parent):
+        _check_private(path)
+        if repair:
+            # Not left until it is needed, since that would change the folder's ctime, and so the store's identity.
+            with suppress(OSError):
+                (directory / CLAIMS).mkdir(mode=0o700)
         if not repair and not path.exists():
             raise FileNotFoundError(path)
         try:
@@ -118,9 +134,29 @@ def transaction(directory: Path, *, repair: bool = True) -> Iterator[Store]:
                 yield DiskStore(connection, path.parent)
         except DamageError:
             if repair:
-                path.with_name(f"{path.name}-journal").unlink(missing_ok=True)
-                path.unlink(missing_ok=True)
+                _delete(path)
             raise
+
+
+def erase(directory: Path) -> None:
+    """Delete the directory's database, between the transactions of any builds that are using it."""
+    with FORK_LOCK, locked((directory / DATABASE).parent):
+        _delete(directory / DATABASE)
+
+
+def _delete(path: Path) -> None:
+    path.with_name(f"{path.name}-journal").unlink(missing_ok=True)
+    path.unlink(missing_ok=True)
+
+
+def _check_private(path: Path) -> None:
+    """Kernels are code, so whoever can write them can act as this user."""
+    for part in filter(Path.exists, (path.parent, path)):
+        status = part.stat()
+        if status.st_uid not in (0, os.geteuid()):
+            raise PermissionError(f"{part} belongs to another user, so its kernels are not trusted")
+        if status.st_mode & 0o022:
+            raise PermissionError(f"other users can write to {part}, so its kernels are not trusted")
 
 
 @contextmanager
@@ -150,7 +186,7 @@ def _connected(path: Path) -> Iterator[sqlite3.Connection]:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     """Lock the folder itself: that needs no write access, dies with its holder, and outlives a damaged database."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:

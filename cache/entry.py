@@ -1,13 +1,14 @@
 """What the cache holds, and the bytes that stand for it in a store."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from pydantic import BaseModel, FiniteFloat, ValidationError
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
-from kernelyard.cache.key import Key
+from kernelyard.cache.key import Key, name_prefix
 from kernelyard.cache.store import DamageError, Store
 
 VERSION = b"1"
@@ -47,6 +48,11 @@ class Header(BaseModel):
     kind: str
     blob: str | None
     seconds: FiniteFloat
+
+    @property
+    def key(self) -> Key:
+        """What the entry is looked up by."""
+        return Key(self.name, self.labels)
 
 
 def seal(address: str, body: bytes) -> bytes:
@@ -111,8 +117,22 @@ def write(store: Store, rows: Iterable[Row]) -> None:
 
 def read(store: Store, key: Key, blobs: dict[str, bytes | None]) -> Located | None:
     """The key's entry, if any. `blobs` holds the blobs checked so far, with None for the lost and damaged."""
-    record = store.get(key.address)
-    if record is None or (decoded := decode(key.address, record)) is None:
+    found = read_at(store, key.address, blobs)
+    return found[1] if found and found[0] == key else None
+
+
+def keys_named(store: Store, name: str) -> Iterator[Key]:
+    """The keys of the sound entries that have this name."""
+    for address, record in store.scan(name_prefix(name)):
+        with suppress(DamageError):
+            if (decoded := decode(address, record)) and decoded[0].name == name:
+                yield decoded[0].key
+
+
+def read_at(store: Store, place: str, blobs: dict[str, bytes | None]) -> tuple[Key, Located] | None:
+    """The key and entry at an address, if any."""
+    record = store.get(place)
+    if record is None or (decoded := decode(place, record)) is None:
         return None
     header, data = decoded
     blob = None
@@ -122,7 +142,7 @@ def read(store: Store, key: Key, blobs: dict[str, bytes | None]) -> Located | No
             blobs[address] = stored if stored is not None and _blob_address(stored) == address else None
         if (blob := blobs[address]) is None:
             raise DamageError(f"{address} is missing or fails its checksum")
-    return Located(Entry(header.kind, data, blob, header.seconds), address)
+    return header.key, Located(Entry(header.kind, data, blob, header.seconds), address)
 
 
 def _blob_address(blob: bytes) -> str:

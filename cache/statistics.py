@@ -34,6 +34,9 @@ class Stats:
     splits: int = 0
     damaged: int = 0
     evicted: int = 0
+    shared_hits: int = 0
+    shared_faults: int = 0
+    unsigned: int = 0
 
 
 def read_stats(directory: Path) -> Stats:
@@ -61,6 +64,9 @@ def read_stats(directory: Path) -> Stats:
         splits=int(counters["splits"]),
         damaged=int(counters["damaged"]),
         evicted=int(counters["evicted"]),
+        shared_hits=int(counters["shared_hits"]),
+        shared_faults=int(counters["shared_faults"]),
+        unsigned=int(counters["unsigned"]),
     )
 
 

@@ -17,14 +17,17 @@ class Store(Protocol):
     def identity(self) -> str:
         """A value that no other store has, not even a copy or a successor in the same place."""
 
-    def __contains__(self, key: str) -> bool:
-        """Whether the key has a value, sound or not."""
-
     def get(self, key: str) -> bytes | None:
         """The key's value, unchecked."""
 
     def scan(self, prefix: str) -> Iterator[tuple[str, bytes]]:
         """Every key that begins with the prefix, and its value."""
+
+    def keys(self, prefix: str) -> list[str]:
+        """Every key that begins with the prefix; those that need the same key come together."""
+
+    def verify(self) -> None:
+        """Raise `DamageError` unless the store's own structure is sound."""
 
     def put(self, key: str, value: bytes, needs: str | None = None) -> None:
         """Set a value. The key that it `needs` is kept for as long as some value needs it, and no longer."""
@@ -37,6 +40,9 @@ class Store(Protocol):
 
     def size(self) -> int:
         """The bytes held."""
+
+    def expire(self, seconds: float) -> list[str]:
+        """Evict the values that have been unused for so long, and give their keys."""
 
     def shrink(self, limit: int) -> list[str]:
         """Evict the least recently used values until the size is within the limit, and give their keys."""

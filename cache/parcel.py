@@ -1,0 +1,91 @@
+"""Entries as plain files, perhaps signed: the form in which they leave a machine, for a shared tier or an archive."""
+
+import hmac
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from hashlib import sha256
+
+from kernelyard.cache.entry import Entry, Header, decode, encode, locate, seal, unseal
+from kernelyard.cache.key import Key
+from kernelyard.cache.store import DamageError
+
+FOLDER = "v1/"
+# What ran out on one machine says nothing about another.
+_LOCAL_KINDS = {"exhausted"}
+_ENVELOPE = re.compile(rb"([0-9a-f]{64})?\n(([0-9a-f]{64})?\n(.*))", re.DOTALL)
+
+Files = dict[str, bytes]
+
+
+class UnsignedError(Exception):
+    """An entry is whole, but does not carry the secret's signature."""
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """An entry that has been checked, but for its blob, which is in the file `blob_path`."""
+
+    key: Key
+    header: Header
+    data: bytes = field(repr=False)
+    blob_path: str | None
+
+    def entry(self, blob: bytes | None) -> Entry:
+        """The entry, given its checked blob."""
+        return Entry(self.header.kind, self.data, blob, self.header.seconds)
+
+
+def entry_path(key: Key) -> str:
+    """The file that holds a key's entry."""
+    return FOLDER + key.address
+
+
+def blob_path(blob: bytes) -> str:
+    """The file that holds a blob. A signature vouches for the blob by this name, which xxh3 would let anyone forge."""
+    return f"{FOLDER}blob/{sha256(blob).hexdigest()}"
+
+
+def pack(entries: Mapping[Key, Entry], secret: bytes | None) -> tuple[Files, Files]:
+    """The files for the blobs, and those for the entries, of all that may leave this machine."""
+    located = locate({key: entry for key, entry in entries.items() if entry.kind not in _LOCAL_KINDS})
+    rows = {row.address: row.value for row in encode(located)}
+    paths = {address: blob_path(rows[address]) for address in {address for _, address in located.values()} if address}
+    files = {}
+    for key, (_, address) in located.items():
+        path = entry_path(key)
+        signed = paths.get(address or "", "").rpartition("/")[2].encode() + b"\n" + rows[key.address]
+        files[path] = seal(path, _signature(path, signed, secret) + b"\n" + signed)
+    return {path: rows[address] for address, path in paths.items()}, files
+
+
+def unpack(path: str, content: bytes, secret: bytes | None) -> Parcel | None:
+    """What an entry's file says, or None if it is of another version. Raises `DamageError` or `UnsignedError`."""
+    envelope = _ENVELOPE.fullmatch(unseal(path, content))
+    if not envelope:
+        raise DamageError(f"{path} is not an entry")
+    signature, signed, blob, record = envelope.groups()
+    if secret and not hmac.compare_digest(signature or b"", _signature(path, signed, secret)):
+        raise UnsignedError(path)
+    if (decoded := decode(path.removeprefix(FOLDER), record)) is None:
+        return None
+    header, data = decoded
+    if entry_path(header.key) != path:
+        raise DamageError(f"{path} holds the entry of another key")
+    return Parcel(header.key, header, data, f"{FOLDER}blob/{blob.decode()}" if blob else None)
+
+
+def complete(parcels: list[Parcel], fetch: Callable[[set[str]], Files]) -> tuple[dict[Key, Entry], int]:
+    """The entries whose blobs can be fetched, and the number of those whose blobs are there but damaged."""
+    fetched = fetch({parcel.blob_path for parcel in parcels if parcel.blob_path})
+    blobs = {path: blob for path, blob in fetched.items() if blob_path(blob) == path}
+    entries = {
+        parcel.key: parcel.entry(blobs.get(parcel.blob_path or ""))
+        for parcel in parcels
+        if parcel.blob_path is None or parcel.blob_path in blobs
+    }
+    return entries, sum(parcel.blob_path in fetched and parcel.blob_path not in blobs for parcel in parcels)
+
+
+def _signature(path: str, signed: bytes, secret: bytes | None) -> bytes:
+    return hmac.digest(secret, path.encode() + b"\0" + signed, "sha256").hex().encode() if secret else b""

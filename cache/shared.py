@@ -1,0 +1,140 @@
+"""The shared tier: a folder or bucket that many machines read and write without locks."""
+
+import logging
+import re
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from kernelyard.cache.entry import Entry
+from kernelyard.cache.key import Key, name_prefix
+from kernelyard.cache.parcel import FOLDER, Parcel, UnsignedError, complete, entry_path, pack, unpack
+from kernelyard.cache.store import DamageError
+
+if TYPE_CHECKING:
+    from kernelyard.cache.remote import Remote
+
+logger = logging.getLogger("kernelyard.cache")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """Where a shared tier is, and how to use it. `options` go to fsspec."""
+
+    url: str
+    read_only: bool = False
+    secret: bytes | None = field(default=None, repr=False)
+    seconds: float = 10.0
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+
+class SharedTier:
+    """One build's use of a shared tier. A fault is one warning, and ends the writing, or all use if it was a read."""
+
+    def __init__(self, sharing: Sharing) -> None:
+        self.counters: Counter[str] = Counter()
+        self._sharing = sharing
+        self._remote: Remote | None = None
+        self._readable, self._writable, self._warned = True, not sharing.read_only, False
+        self._asked: set[Key] = set()
+        # The keys that the tier is known to have, or has been sent.
+        self._present: set[Key] = set()
+        self._outbox: SimpleQueue[dict[Key, Entry] | None] = SimpleQueue()
+        self._sender: threading.Thread | None = None
+
+    def get_many(self, keys: Iterable[Key]) -> dict[Key, Entry]:
+        """The entries of those keys that hit. A key is asked for only once."""
+        keys = [key for key in keys if key not in self._asked]
+        self._asked.update(keys)
+
+        def fetch(remote: "Remote") -> dict[Key, Entry]:
+            entries, damaged = complete(self._parcels(remote, map(entry_path, keys)), remote.read)
+            self.counters.update(shared_hits=len(entries), damaged=damaged)
+            return entries
+
+        found = (keys and self._attempt(fetch)) or {}
+        self._present.update(found)
+        return found
+
+    def shun(self, keys: Iterable[Key]) -> None:
+        """Offer nothing for these keys from now on."""
+        self._asked.update(keys)
+
+    def keys_named(self, names: Iterable[str]) -> list[Key]:
+        """The keys of all entries with these names."""
+        folders = [FOLDER + name_prefix(name) for name in names]
+        parcels = folders and self._attempt(lambda remote: self._parcels(remote, remote.children(folders)))
+        return [parcel.key for parcel in parcels or ()]
+
+    def put_many(self, entries: Mapping[Key, Entry]) -> None:
+        """Send the entries in the background, over any that their keys had."""
+        if entries and self._writable:
+            self._present.update(entries)
+            self._outbox.put(dict(entries))
+            if self._sender is None:
+                self._sender = threading.Thread(target=self._send, daemon=True)
+                self._sender.start()
+
+    def finish(self, used: Mapping[Key, Entry]) -> None:
+        """Send those of a build's entries that the tier lacks, and wait until all have gone."""
+        if self._writable and (unsure := used.keys() - self._present):
+            parcels = self._attempt(lambda remote: self._parcels(remote, map(entry_path, unsure)))
+            self._present.update(parcel.key for parcel in parcels or ())
+        self.put_many({key: entry for key, entry in used.items() if key not in self._present})
+        if self._sender:
+            self._outbox.put(None)
+            self._sender.join()
+
+    def abandon(self) -> None:
+        """Send no more, and wait for nothing."""
+        self._writable = False
+        self._outbox.put(None)
+
+    def _parcels(self, remote: "Remote", paths: Iterable[str]) -> list[Parcel]:
+        parcels = []
+        for path, content in remote.read(paths).items():
+            try:
+                parcels.append(unpack(path, content, self._sharing.secret))
+            except DamageError:
+                self.counters["damaged"] += 1
+            except UnsignedError:
+                self.counters["unsigned"] += 1
+        return [parcel for parcel in parcels if parcel]
+
+    def _send(self) -> None:
+        while (entries := self._outbox.get()) is not None and self._writable:
+            self._attempt(lambda remote: self._write(remote, entries), writing=True)
+        if self._writable:
+            self._attempt(lambda remote: remote.sweep(), writing=True)
+
+    def _write(self, remote: "Remote", entries: Mapping[Key, Entry]) -> None:
+        # Blobs go first, so that no reader finds an entry without its blob.
+        for files in pack(entries, self._sharing.secret):
+            remote.write(files)
+
+    def _attempt(self, action: Callable[["Remote"], T], writing: bool = False) -> T | None:
+        if not self._readable:
+            return None
+        try:
+            if self._remote is None:
+                from kernelyard.cache.remote import Remote
+
+                self._remote = Remote(self._sharing.url, self._sharing.options, self._sharing.seconds)
+            return action(self._remote)
+        # Each of fsspec's clients has exceptions of its own.
+        except Exception as error:
+            self._readable &= writing and not isinstance(error, TimeoutError)
+            self._writable = False
+            self._warn("write to" if writing else "read", error)
+            return None
+
+    def _warn(self, verb: str, error: Exception) -> None:
+        if not self._warned:
+            self._warned = True
+            self.counters["shared_faults"] += 1
+            text = f"Cannot {verb} the shared cache {self._sharing.url}: {str(error) or type(error).__name__}"
+            logger.warning("%s. The build goes on without it.", re.sub(r"(?<=://)[^/@\s]*@", "", text))

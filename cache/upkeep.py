@@ -1,0 +1,172 @@
+"""What is done to a local cache between builds. Unlike a build, these raise `OSError` if it is out of reach."""
+
+import secrets
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from kernelyard.cache import disk
+from kernelyard.cache.entry import Entry, encode, locate, read_at, write
+from kernelyard.cache.key import ENTRIES, Key
+from kernelyard.cache.memory import MEMORY
+from kernelyard.cache.parcel import FOLDER, Files, UnsignedError, complete, pack, unpack
+from kernelyard.cache.statistics import add_counters
+from kernelyard.cache.store import DamageError, Store
+
+T = TypeVar("T")
+
+# Entries to a transaction, so that builds get their turns in between.
+_CHUNK = 1000
+_LARGEST_MEMBER = 1 << 29
+_BAD_ARCHIVE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
+
+
+class Tally(NamedTuple):
+    """How many entries were sound, and how many were not."""
+
+    sound: int = 0
+    unusable: int = 0
+
+
+def evict(store: Store, size_limit: int, max_age: float | None) -> int:
+    """Remove what has been unused for `max_age` seconds, then the least recently used, and count the entries."""
+    removed = [*(store.expire(max_age) if max_age is not None else ()), *store.shrink(size_limit)]
+    entries = [address for address in removed if address.startswith(ENTRIES)]
+    MEMORY.forget(store.identity, entries)
+    return len(entries)
+
+
+def prune(directory: Path, size_limit: int, max_age: float | None) -> int:
+    """Apply the limits now, and say how many entries went."""
+
+    def apply(store: Store) -> int:
+        add_counters(store, {"evicted": (count := evict(store, size_limit, max_age))})
+        return count
+
+    return _mending(directory, apply) if _exists(directory) else 0
+
+
+def clear(directory: Path) -> None:
+    """Remove every entry, and the counters."""
+    if _exists(directory):
+        disk.erase(directory)
+
+
+def check(directory: Path) -> Tally:
+    """Read every entry, and remove the damaged. A damaged database counts as one, and is replaced."""
+    if not _exists(directory):
+        return Tally()
+    sound = unusable = 0
+    try:
+        with disk.transaction(directory) as store:
+            store.verify()
+        for entries, damaged in _contents(directory):
+            sound, unusable = sound + len(entries), unusable + len(damaged)
+            if damaged:
+                with disk.transaction(directory) as store:
+                    for address in damaged:
+                        store.remove(address)
+    except DamageError:
+        clear(directory)
+        sound, unusable = 0, 1
+    _mending(directory, lambda store: add_counters(store, {"damaged": unusable}))
+    return Tally(sound, unusable)
+
+
+def export_to(directory: Path, file: Path, secret: bytes | None) -> Tally:
+    """Write the sound entries to a zip archive, which appears whole or not at all."""
+    scratch = file.with_name(f".{file.name}.{secrets.token_hex(4)}")
+    sound = unusable = 0
+    written: set[str] = set()
+    try:
+        with zipfile.ZipFile(scratch, "x", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            for entries, damaged in _contents(directory) if _exists(directory) else ():
+                blobs, files = pack(entries, secret)
+                for path, content in (blobs | files).items():
+                    if path not in written:
+                        written.add(path)
+                        archive.writestr(path, content)
+                sound, unusable = sound + len(files), unusable + len(damaged)
+        scratch.replace(file)
+    except DamageError as error:
+        raise OSError(f"the database is damaged ({error}); `kernelyard cache check` replaces it") from None
+    finally:
+        scratch.unlink(missing_ok=True)
+    return Tally(sound, unusable)
+
+
+def import_from(directory: Path, file: Path, secret: bytes | None) -> Tally:
+    """Add an archive's sound entries. Nothing is extracted, so its names lead nowhere."""
+    try:
+        archive = zipfile.ZipFile(file)
+    except _BAD_ARCHIVE as error:
+        raise OSError(f"{file} is not an exported cache: {error}") from None
+    sound = 0
+    with archive:
+        paths = [path for path in archive.namelist() if not path.startswith(f"{FOLDER}blob/") and path[-1:] != "/"]
+        for start in range(0, len(paths), _CHUNK):
+            sound += _add(directory, _unpacked(archive, set(paths[start : start + _CHUNK]), secret))
+    return Tally(sound, len(paths) - sound)
+
+
+def _unpacked(archive: zipfile.ZipFile, paths: set[str], secret: bytes | None) -> dict[Key, Entry]:
+    parcels = []
+    for path, content in _members(archive, paths).items():
+        try:
+            parcels.append(unpack(path, content, secret))
+        except (DamageError, UnsignedError):
+            continue
+    return complete([parcel for parcel in parcels if parcel], lambda blobs: _members(archive, blobs))[0]
+
+
+def _members(archive: zipfile.ZipFile, paths: set[str]) -> Files:
+    files = {}
+    for path in paths:
+        try:
+            with archive.open(path) as member:
+                files[path] = member.read(_LARGEST_MEMBER)
+        except (KeyError, OSError, *_BAD_ARCHIVE):
+            continue
+    return files
+
+
+def _add(directory: Path, entries: dict[Key, Entry]) -> int:
+    def put(store: Store) -> None:
+        MEMORY.forget(store.identity, (key.address for key in entries))
+        write(store, encode(locate(entries)))
+
+    _mending(directory, put)
+    return len(entries)
+
+
+def _contents(directory: Path) -> Iterator[tuple[dict[Key, Entry], list[str]]]:
+    """In chunks: the sound entries, and the addresses of the damaged."""
+    with disk.transaction(directory, repair=False) as store:
+        addresses = store.keys(ENTRIES)
+    for start in range(0, len(addresses), _CHUNK):
+        entries, damaged = {}, []
+        blobs: dict[str, bytes | None] = {}
+        with disk.transaction(directory, repair=False) as store:
+            for address in addresses[start : start + _CHUNK]:
+                try:
+                    if found := read_at(store, address, blobs):
+                        entries[found[0]] = found[1].entry
+                except DamageError:
+                    damaged.append(address)
+        yield entries, damaged
+
+
+def _mending(directory: Path, action: Callable[[Store], T]) -> T:
+    try:
+        with disk.transaction(directory) as store:
+            return action(store)
+    except DamageError:
+        with disk.transaction(directory) as store:
+            add_counters(store, {"damaged": 1})
+            return action(store)
+
+
+def _exists(directory: Path) -> bool:
+    return (directory / disk.DATABASE).exists()
