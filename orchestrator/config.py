@@ -1,17 +1,19 @@
 """Options: from keywords or flags, then `KERNELYARD_*` variables, then a TOML file, then defaults."""
 
+import json
 import os
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, PositiveInt, ValidationError, field_validator
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, PositiveInt, SecretStr, ValidationError, field_validator
 
 from kernelyard.backends.cores import usable_cores
 from kernelyard.backends.errors import InputError, UsageError
 from kernelyard.orchestrator.importers.documents import read_text
 
 _PREFIX = "KERNELYARD_"
+_NEVER_SHOWN = ("shared_secret", "shared_options")
 
 
 def _default_cache_dir() -> Path:
@@ -27,6 +29,16 @@ class Options(BaseModel):
     generator: str | None = None
     cache_dir: Path = Field(default_factory=_default_cache_dir)
     cache_size: ByteSize = ByteSize(5 * 2**30)
+    cache_days: Annotated[float, Field(ge=0, le=10**6)] | None = None
+    read_only: bool = False
+    fail_on_miss: bool = False
+    retry_failures: bool = False
+    toolchain: str | None = None
+    shared: str | None = None
+    shared_read_only: bool = False
+    shared_secret: Annotated[SecretStr, Field(min_length=16)] | None = None
+    shared_timeout: Annotated[float, Field(gt=0, le=10**6)] = 10.0
+    shared_options: dict[str, Any] = Field(default_factory=dict, repr=False)
     executor: Literal["auto", "local", "ray"] = "auto"
     ray_address: str | None = None
     jobs: PositiveInt = Field(default_factory=usable_cores)
@@ -39,6 +51,26 @@ class Options(BaseModel):
     @classmethod
     def _in_home(cls, path: Path) -> Path:
         return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+
+    @field_validator("shared", mode="before")
+    @classmethod
+    def _as_text(cls, url: object) -> object:
+        return os.fspath(url) if isinstance(url, os.PathLike) else url
+
+    @field_validator("shared_options", mode="before")
+    @classmethod
+    def _from_json(cls, table: object) -> object:
+        return json.loads(table) if isinstance(table, str) else table
+
+    @property
+    def max_age(self) -> float | None:
+        """`cache_days` in seconds."""
+        return None if self.cache_days is None else self.cache_days * 86400
+
+    @property
+    def secret(self) -> bytes | None:
+        """`shared_secret` as a signing key."""
+        return os.fsencode(self.shared_secret.get_secret_value()) if self.shared_secret else None
 
 
 def load_options(config: str | os.PathLike[str] | None = None, **given: Any) -> Options:
@@ -56,10 +88,11 @@ def load_options(config: str | os.PathLike[str] | None = None, **given: Any) -> 
         return Options.model_validate({name: value for name, (value, _) in chosen.items()})
     except ValidationError as error:
         problem = error.errors()[0]
-        value, source = chosen[str(problem["loc"][0])]
+        value, source = chosen[name := str(problem["loc"][0])]
         if problem["type"] == "extra_forbidden":
             raise UsageError(f"{source} does not exist; the options are: {', '.join(Options.model_fields)}") from None
-        raise UsageError(f"{source} cannot be {value!r}: {problem['msg'].lower()}") from None
+        shown = "that" if name in _NEVER_SHOWN else repr(value)
+        raise UsageError(f"{source} cannot be {shown}: {problem['msg'].lower()}") from None
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -67,6 +100,7 @@ def _read(path: Path) -> dict[str, Any]:
         settings = tomllib.loads(read_text(path))
     except (InputError, tomllib.TOMLDecodeError) as error:
         raise UsageError(f"{path} is not a configuration that can be used: {error}") from None
-    if isinstance(folder := settings.get("cache_dir"), str) and not folder.startswith("~"):
-        settings["cache_dir"] = path.parent / folder
+    for name in ("cache_dir", "shared"):
+        if isinstance(folder := settings.get(name), str) and folder[:1] not in ("", "~") and "://" not in folder:
+            settings[name] = path.parent / folder
     return settings

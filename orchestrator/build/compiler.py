@@ -6,7 +6,7 @@ from kernelyard.backends.base import Backend, Interrupted, Labels, Library, Outc
 from kernelyard.backends.errors import SetupError
 from kernelyard.backends.process import Limits
 from kernelyard.orchestrator.build.executors import Executor, Lost, choose, open_executor
-from kernelyard.orchestrator.build.job import Job, batches
+from kernelyard.orchestrator.build.job import Job, batches, longest_first
 from kernelyard.orchestrator.config import Options
 
 # The later tries take one unit each, so that a kernel that kills its compiler does not take its batch with it.
@@ -22,16 +22,25 @@ class Compiler:
         self._backend, self._labels, self._limits, self._options = backend, labels, limits, options
         self._executor: Executor | None = None
 
+    def open(self, units: Sequence[Unit]) -> Executor:
+        """The executor, which is chosen for the first units that need one."""
+        if self._executor is None:
+            options, work = self._options, sum(map(self._backend.estimate, units))
+            self.kind = choose(options.executor, address=options.ray_address, work_seconds=work, jobs=options.jobs)
+            self._executor = open_executor(self.kind, address=options.ray_address, jobs=options.jobs)
+        return self._executor
+
     def compile(self, units: Sequence[Unit]) -> Iterator[dict[Unit, Outcome]]:
         """The outcomes of each batch as it finishes. What is interrupted is tried again first."""
         for attempt in range(1, _TRIES + 1):
             if not units:
                 return
-            groups = batches(units, self._backend, self._options.jobs)
+            executor = self.open(units)
+            groups = batches(units, self._backend, executor.workers())
             if attempt > _TRIES_IN_BATCHES:
                 groups = [(unit,) for group in groups for unit in group]
             again: list[Unit] = []
-            for outcomes in self._run(groups):
+            for outcomes in self._run(executor, longest_first(groups, self._backend)):
                 for unit, outcome in list(outcomes.items()):
                     if isinstance(outcome, Interrupted) and attempt < _TRIES:
                         again.append(unit)
@@ -41,12 +50,8 @@ class Compiler:
                 yield outcomes
             units = again
 
-    def _run(self, groups: list[tuple[Unit, ...]]) -> Iterator[dict[Unit, Outcome]]:
-        if self._executor is None:
-            options, work = self._options, sum(self._backend.estimate(unit) for group in groups for unit in group)
-            self.kind = choose(options.executor, address=options.ray_address, work_seconds=work, jobs=options.jobs)
-            self._executor = open_executor(self.kind, address=options.ray_address, jobs=options.jobs)
-        for done in self._executor.run([Job(self._backend, self._labels, group, self._limits) for group in groups]):
+    def _run(self, executor: Executor, groups: list[tuple[Unit, ...]]) -> Iterator[dict[Unit, Outcome]]:
+        for done in executor.run([Job(self._backend, self._labels, group, self._limits) for group in groups]):
             if isinstance(done.result, Lost):
                 yield dict.fromkeys(groups[done.index], Interrupted(done.result.reason))
             else:

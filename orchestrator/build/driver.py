@@ -1,13 +1,13 @@
 """The fixpoint loop."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from kernelyard.backends.base import Backend, Outcome, Unit
-from kernelyard.orchestrator.build.compiler import Compiler
+from kernelyard.backends.base import Outcome
 from kernelyard.orchestrator.build.memo import Memo
 from kernelyard.orchestrator.build.plan import Plan
+from kernelyard.orchestrator.build.supply import Supply
 
 logger = logging.getLogger("kernelyard.build")
 
@@ -17,33 +17,42 @@ Progress = Callable[[int, int], None]
 
 @dataclass
 class Ledger:
-    """Every outcome that a build has seen, by name; `fresh` are those that it did not find in the cache."""
+    """Every outcome that a build has seen, by name; `fresh` are those that it compiled itself."""
 
+    progress: Progress
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     fresh: set[str] = field(default_factory=set)
     rounds: int = 0
+    _done: int = 0
+    _misses: int = 0
+
+    def expect(self, misses: int) -> None:
+        """Begin the count of a round's misses."""
+        self._done, self._misses = 0, misses
+        self.progress(0, misses)
+
+    def enter(self, outcomes: Mapping[str, Outcome], compiled: bool) -> None:
+        """Take in the outcomes of some misses."""
+        self.outcomes |= outcomes
+        self.fresh.update(outcomes if compiled else ())
+        self._done += len(outcomes)
+        self.progress(self._done, self._misses)
 
 
-def drive(plan: Plan, backend: Backend, memo: Memo, compiler: Compiler, progress: Progress) -> Ledger:
-    """Look up, compile and re-split until every step of the plan has an artifact. Splits are strict, so it ends."""
-    ledger = Ledger()
+def drive(plan: Plan, memo: Memo, supply: Supply | None, ledger: Ledger) -> None:
+    """Look up, compile and re-split until every step of the plan has an artifact. Splits are strict, so it ends.
+
+    Without a supply nothing is compiled, and an input that needs a miss fails.
+    """
     while steps := plan.unbuilt():
         ledger.rounds += 1
-        kernels = {step.kernel.name: step.kernel for step in steps}
-        libraries = {library.name: library for kernel in kernels.values() for library in backend.libraries(kernel)}
-        units: dict[str, Unit] = {**libraries, **kernels}
-        ledger.outcomes |= memo.recall(unit for name, unit in units.items() if name not in ledger.outcomes)
+        kernels, units = {step.kernel.name for step in steps}, plan.units(steps)
+        ledger.outcomes |= memo.recall(name for name in units if name not in ledger.outcomes)
         misses = {name: unit for name, unit in units.items() if name not in ledger.outcomes}
-        missed = len(misses.keys() & kernels.keys())
-        line = "round %d: %d nodes, %d kernels, %d cached, %d to compile"
+        missed = len(misses.keys() & kernels)
+        line = "round %d: %d nodes, %d kernels, %d cached, %d " + ("to compile" if supply else "missing")
         logger.info(line, ledger.rounds, len(steps), len(kernels), len(kernels) - missed, missed)
-
-        done = 0
-        progress(done, len(misses))
-        for outcomes in compiler.compile(list(misses.values())):
-            memo.remember(outcomes)
-            ledger.outcomes |= {unit.name: outcome for unit, outcome in outcomes.items()}
-            progress(done := done + len(outcomes), len(misses))
-        ledger.fresh |= misses.keys()
+        ledger.expect(len(misses))
+        if supply:
+            supply.obtain(misses, ledger.enter)
         plan.advance(ledger.outcomes)
-    return ledger

@@ -9,6 +9,7 @@ from kernelyard.backends.base import Backend, Labels, Library, Outcome, Unit
 from kernelyard.backends.errors import SetupError
 from kernelyard.backends.process import Limits
 from kernelyard.orchestrator.build.executors import UnfitWorker
+from kernelyard.orchestrator.build.scratch import sweep_once
 
 # In multiples of a compiler run's fixed cost: the most that a batch takes, and so that a kill or a failure wastes.
 _LONGEST_BATCH = 15
@@ -24,6 +25,7 @@ class Job:
     limits: Limits
 
     def __call__(self) -> list[Outcome]:
+        sweep_once()
         self._check_fit()
         outcomes = self.backend.compile(self.units, self.limits)
         self._check_fit()  # the compiler may have been replaced meanwhile
@@ -41,7 +43,7 @@ class Job:
 
 
 def batches(units: Sequence[Unit], backend: Backend, workers: int) -> list[tuple[Unit, ...]]:
-    """Each library alone and first, then the kernels in equal shares. Like kernels stay together, to share code."""
+    """Each library alone, and the kernels in shares of equal cost. Like kernels stay together, to share code."""
     kernels = sorted((unit for unit in units if not isinstance(unit, Library)), key=lambda kernel: kernel.name)
     starts = [0.0, *accumulate(map(backend.estimate, kernels))]
     total = max(starts.pop(), backend.overhead)
@@ -49,3 +51,8 @@ def batches(units: Sequence[Unit], backend: Backend, workers: int) -> list[tuple
     shares = groupby(zip(starts, kernels, strict=True), key=lambda pair: int(pair[0] * count / total))
     libraries: list[tuple[Unit, ...]] = [(unit,) for unit in units if isinstance(unit, Library)]
     return libraries + [tuple(kernel for _, kernel in share) for _, share in shares]
+
+
+def longest_first(groups: Sequence[tuple[Unit, ...]], backend: Backend) -> list[tuple[Unit, ...]]:
+    """The order in which a round ends soonest."""
+    return sorted(groups, key=lambda group: -sum(map(backend.estimate, group)))

@@ -1,8 +1,9 @@
 """Outcomes in the cache: which are kept, and in what form."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from kernelyard.backends.base import Artifact, Exhausted, Labels, Library, Outcome, Rejected, Split, Unit
 from kernelyard.backends.process import Limits
@@ -15,32 +16,59 @@ _ADAPTERS: dict[str, TypeAdapter[Outcome]] = {kind: TypeAdapter(outcome) for out
 class Memo:
     """What is remembered of the units that one backend compiles."""
 
-    def __init__(self, cache: Cache, labels: Labels, limits: Limits) -> None:
-        self._cache, self._labels, self._limits = cache, labels, limits
+    def __init__(self, cache: Cache, labels: Labels, limits: Limits, retry_failures: bool = False) -> None:
+        self.labels, self.limits = labels, limits
+        self._cache, self._retry_failures = cache, retry_failures
+        self._keys: dict[str, Key] = {}
 
-    def recall(self, units: Iterable[Unit]) -> dict[str, Outcome]:
+    def key(self, name: str) -> Key:
+        """The key of a unit. It is kept, so that it is hashed once."""
+        if name not in self._keys:
+            self._keys[name] = Key(name, self.labels)
+        return self._keys[name]
+
+    def recall(self, names: Iterable[str]) -> dict[str, Outcome]:
         """The outcomes that are cached and still hold, by name."""
         outcomes = {}
-        for key, entry in self._cache.get_many(Key(unit.name, self._labels) for unit in units).items():
+        for key, entry in self._cache.get_many(map(self.key, names)).items():
             try:
                 outcome = _outcome(entry)
-            except (KeyError, ValidationError):
+            except (KeyError, ValueError):
                 self._cache.discard([key])
                 continue
-            if not (isinstance(outcome, Exhausted) and self._allows_more(outcome.limits)):
+            if self._holds(outcome):
                 outcomes[key.name] = outcome
         return outcomes
 
     def remember(self, outcomes: Mapping[Unit, Outcome]) -> None:
         """Store those outcomes that another try would only repeat."""
-        entries = {Key(unit.name, self._labels): _entry(unit, outcome) for unit, outcome in outcomes.items()}
+        entries = {self.key(unit.name): _entry(unit, outcome) for unit, outcome in outcomes.items()}
         self._cache.put_many({key: entry for key, entry in entries.items() if entry})
 
     def forget(self, names: Iterable[str]) -> None:
-        self._cache.discard(Key(name, self._labels) for name in names)
+        """Remove outcomes that proved unusable."""
+        self._cache.discard(map(self.key, names))
 
-    def _allows_more(self, limits: Limits) -> bool:
-        return self._limits.seconds > limits.seconds or self._limits.memory > limits.memory
+    @contextmanager
+    def claim(self, names: Iterable[str]) -> Iterator[list[str]]:
+        """The names that no other build on this machine is compiling, which are this one's for the block."""
+        with self._cache.claim([self.key(name) for name in names]) as keys:
+            yield [key.name for key in keys]
+
+    def release(self, names: Iterable[str]) -> None:
+        """Let go of claims before their block ends."""
+        self._cache.release(map(self.key, names))
+
+    def wait(self, names: Iterable[str]) -> list[str]:
+        """The names that other builds have let go of, once there are any."""
+        return [key.name for key in self._cache.wait([self.key(name) for name in names])]
+
+    def _holds(self, outcome: Outcome) -> bool:
+        if self._retry_failures and isinstance(outcome, Rejected | Exhausted):
+            return False
+        if isinstance(outcome, Exhausted):
+            return self.limits.seconds <= outcome.limits.seconds and self.limits.memory <= outcome.limits.memory
+        return True
 
 
 def _entry(unit: Unit, outcome: Outcome) -> Entry | None:

@@ -1,41 +1,38 @@
 """One build from end to end: read, drive, load, count."""
 
+import logging
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from kernelyard.backends import registry
-from kernelyard.backends.base import Artifact, Backend, Linker, Split
+from kernelyard.backends.base import Artifact, Linker, Split
 from kernelyard.backends.errors import LoadError
-from kernelyard.backends.process import Limits
 from kernelyard.cache import Cache
 from kernelyard.orchestrator.build.compiler import Compiler
 from kernelyard.orchestrator.build.driver import Ledger, Progress, drive
-from kernelyard.orchestrator.build.memo import Memo
 from kernelyard.orchestrator.build.plan import Plan
 from kernelyard.orchestrator.build.result import BuildResult, FileError, Summary
+from kernelyard.orchestrator.build.setting import Setting, open_setting
+from kernelyard.orchestrator.build.supply import Supply
 from kernelyard.orchestrator.config import Options
 from kernelyard.orchestrator.importers.files import Source, read_sources
 from kernelyard.orchestrator.passes.split import split
 from kernelyard.orchestrator.runtime.program import Program
 
+logger = logging.getLogger("kernelyard.build")
+
 
 def build_paths(paths: Iterable[Path], options: Options, progress: Progress = lambda done, total: None) -> BuildResult:
     """Build every input that can be built; the others are in the summary's errors."""
-    backend = registry.find(options.target, options.generator)
-    labels, limits = backend.fingerprint(), Limits(options.timeout, options.compiler_memory)
-    sources = list(read_sources(paths))
-    plan = Plan(sources, backend, split, options.strict)
-    with Cache(options.cache_dir, options.cache_size) as cache:
-        memo = Memo(cache, labels, limits)
-        with closing(Compiler(backend, labels, limits, options)) as compiler:
-            ledger = drive(plan, backend, memo, compiler, progress)
-        kernels = {step.kernel.name: step.kernel for steps in plan.steps.values() for step in steps}
-        libraries = {library.name for kernel in kernels.values() for library in backend.libraries(kernel)}
-        artifacts = {name: it for name in (*libraries, *kernels) if isinstance(it := ledger.outcomes[name], Artifact)}
-        link = _load(backend, artifacts, options.threads, memo)
-        summary = _summary(sources, plan, ledger, set(kernels), compiler)
-        _count(cache, summary, ledger, artifacts)
+    started, ledger = time.monotonic(), Ledger(progress)
+    with open_setting(options) as setting:
+        sources = list(read_sources(paths))
+        with closing(Compiler(setting.backend, setting.memo.labels, setting.memo.limits, options)) as compiler:
+            supply = None if options.fail_on_miss or options.toolchain else Supply(setting.memo, compiler, started)
+            plan, link = _build_and_load(sources, setting, supply, ledger, options)
+        summary = _summary(sources, plan, ledger, compiler)
+        _count(setting.cache, summary, ledger, _artifacts(plan, ledger))
     programs = [
         Program(source.path, source.graph, plan.steps[number], link) if source.graph and number in plan.steps else None
         for number, source in enumerate(sources)
@@ -43,15 +40,34 @@ def build_paths(paths: Iterable[Path], options: Options, progress: Progress = la
     return BuildResult(summary, programs)
 
 
-def _load(backend: Backend, artifacts: dict[str, Artifact], threads: int, memo: Memo) -> Linker:
-    try:
-        return backend.load(artifacts, threads)
-    except LoadError as error:
-        memo.forget(name for name, artifact in artifacts.items() if artifact.code == error.code)
-        raise
+def _build_and_load(
+    sources: Sequence[Source], setting: Setting, supply: Supply | None, ledger: Ledger, options: Options
+) -> tuple[Plan, Linker]:
+    """A cached object that is whole but does not load is built again, once."""
+    suspects: set[str] = set()
+    while True:
+        plan = Plan(sources, setting.backend, split, options.strict)
+        drive(plan, setting.memo, supply, ledger)
+        artifacts = _artifacts(plan, ledger)
+        try:
+            return plan, setting.backend.load(artifacts, options.threads)
+        except LoadError as error:
+            names = {name for name, artifact in artifacts.items() if artifact.code == error.code}
+            setting.memo.forget(names)
+            if not names or names & (ledger.fresh | suspects):
+                raise
+            logger.warning("dropping %d cached kernel(s): %s", len(names), error)
+            suspects |= names
+            ledger.outcomes = {name: outcome for name, outcome in ledger.outcomes.items() if name not in names}
 
 
-def _summary(sources: Sequence[Source], plan: Plan, ledger: Ledger, kernels: set[str], compiler: Compiler) -> Summary:
+def _artifacts(plan: Plan, ledger: Ledger) -> dict[str, Artifact]:
+    names = plan.units(step for steps in plan.steps.values() for step in steps)
+    return {name: outcome for name in names if isinstance(outcome := ledger.outcomes[name], Artifact)}
+
+
+def _summary(sources: Sequence[Source], plan: Plan, ledger: Ledger, compiler: Compiler) -> Summary:
+    kernels = {step.kernel.name for steps in plan.steps.values() for step in steps}
     return Summary(
         graphs=len(sources),
         nodes=sum(len(source.graph.nodes) for source in sources if source.graph),

@@ -2,10 +2,10 @@
 
 import logging
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from kernelyard.backends.base import Artifact, Backend, Crashed, Failure, Outcome, Split
+from kernelyard.backends.base import Artifact, Backend, Crashed, Failure, Outcome, Split, Unit
 from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.graph import Node, Op
 from kernelyard.backends.loops.kernel import Binding, Kernel
@@ -36,6 +36,8 @@ class Plan:
         self.steps: dict[int, list[Step]] = {}
         self.errors = {number: source.error for number, source in enumerate(sources) if source.error}
         self.splits = 0
+        self.replaced: dict[tuple[int, str], list[str]] = {}
+        """By input and kernel name, in order: the kernels that took the place of one that failed."""
         self._built: set[str] = set()
         self._sources, self._backend, self._splitter, self._strict = sources, backend, splitter, strict
         for number, source in enumerate(sources):
@@ -46,11 +48,17 @@ class Plan:
         """The steps whose kernels have no artifact yet."""
         return [step for steps in self.steps.values() for step in steps if step.kernel.name not in self._built]
 
+    def units(self, steps: Iterable[Step]) -> dict[str, Unit]:
+        """By name: the libraries that these steps need, then their kernels."""
+        kernels = {step.kernel.name: step.kernel for step in steps}
+        libraries = {it.name: it for kernel in kernels.values() for it in self._backend.libraries(kernel)}
+        return {**libraries, **kernels}
+
     def advance(self, outcomes: Mapping[str, Outcome]) -> None:
-        """Take in an outcome for every unbuilt step: keep the step, or put smaller ones in its place."""
+        """Keep each unbuilt step, or put smaller ones in its place. An input fails if an outcome is missing."""
         self._built |= {name for name, outcome in outcomes.items() if isinstance(outcome, Artifact)}
         for number, steps in list(self.steps.items()):
-            self._set(number, (new for step in steps for new in self._after(number, step, outcomes[step.kernel.name])))
+            self._set(number, (new for step in steps for new in self._after(number, step, outcomes)))
 
     def _set(self, number: int, steps: Iterator[Step]) -> None:
         try:
@@ -68,9 +76,21 @@ class Plan:
         except Exception:
             return self._pieces(number, node, node.name, (), Crashed(traceback.format_exc()))
 
-    def _after(self, number: int, step: Step, outcome: Outcome) -> list[Step]:
-        if isinstance(outcome, Artifact):
+    def _after(self, number: int, step: Step, outcomes: Mapping[str, Outcome]) -> list[Step]:
+        name = step.kernel.name
+        for unit in (name, *(library.name for library in self._backend.libraries(step.kernel))):
+            if unit not in outcomes:
+                raise InputError(
+                    f"{unit} (of node {step.node.name!r}) is not in the cache, and compiling is off; "
+                    "`kernelyard explain` says why it misses"
+                )
+        if isinstance(outcome := outcomes[name], Artifact):
             return [step]
+        steps = self._instead(number, step, outcome)
+        self.replaced.setdefault((number, name), [new.kernel.name for new in steps])
+        return steps
+
+    def _instead(self, number: int, step: Step, outcome: Failure) -> list[Step]:
         if len(step.node.ops) == 1 and not step.kernel.basic:
             self._report(number, step.kernel.name, outcome, "building it in its plainest form")
             return [replace(step, kernel=replace(step.kernel, basic=True))]

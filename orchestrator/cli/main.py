@@ -4,16 +4,20 @@ import json
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from pydantic import ByteSize
 
-from kernelyard.orchestrator import api
+from kernelyard.cache import read_stats
 from kernelyard.orchestrator.build.pipeline import build_paths
 from kernelyard.orchestrator.build.result import BuildResult
-from kernelyard.orchestrator.cli.terminal import printable, progress_bar, reporting, say
-from kernelyard.orchestrator.config import Options, load_options
+from kernelyard.orchestrator.cli import upkeep
+from kernelyard.orchestrator.cli.flags import BUILD_FLAGS, Json, Paths, with_options
+from kernelyard.orchestrator.cli.terminal import printable, progress_bar, say
+from kernelyard.orchestrator.config import Options
+from kernelyard.orchestrator.report.explain import explain_paths
+from kernelyard.orchestrator.report.text import explanation_lines
 from kernelyard.orchestrator.runtime.verify import verify as verify_program
 
 app = typer.Typer(
@@ -23,27 +27,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-Paths = Annotated[
-    list[Path], typer.Argument(metavar="PATH...", readable=False, help="Descriptions, graph files, or folders of them.")
-]
-Target = Annotated[str | None, typer.Option(help="cpu (this machine), cpu:avx512, cpu:avx2 or cpu:baseline.")]
-Generator = Annotated[str | None, typer.Option(help="Which of the target's backends to use.")]
-CacheDir = Annotated[Path | None, typer.Option(help="The cache. Default: ~/.cache/kernelyard.")]
-CacheSize = Annotated[str | None, typer.Option(metavar="SIZE", help="The cache's limit. Default: 5GiB.")]
-Executor = Annotated[str | None, typer.Option(help="auto, local or ray.")]
-Jobs = Annotated[int | None, typer.Option(help="Compilers at a time. Default: the usable cores.")]
-Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="For one compiler run. Default: 300.")]
-Strict = Annotated[
-    bool | None, typer.Option("--strict", help="Stop if the code generator raises, instead of splitting.")
-]
-Config = Annotated[Path | None, typer.Option(help="A TOML file of options.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Say why each node is split.")]
+app.add_typer(upkeep.app, name="cache")
 
 
-def _build(paths: list[Path], flags: dict[str, Any]) -> BuildResult:
-    options = load_options(flags["config"], **{name: flags.get(name) for name in Options.model_fields})
+def _build(paths: list[Path], options: Options) -> BuildResult:
     start = time.perf_counter()
     with progress_bar("building") as progress:
         result = build_paths(paths, options, progress)
@@ -58,54 +45,30 @@ def _build(paths: list[Path], flags: dict[str, Any]) -> BuildResult:
 
 
 @app.command()
-def build(
-    context: typer.Context,
-    paths: Paths,
-    target: Target = None,
-    generator: Generator = None,
-    cache_dir: CacheDir = None,
-    cache_size: CacheSize = None,
-    executor: Executor = None,
-    jobs: Jobs = None,
-    timeout: Timeout = None,
-    strict: Strict = None,
-    config: Config = None,
-    as_json: Json = False,
-    verbose: Verbose = False,
-) -> None:
+@with_options(*BUILD_FLAGS)
+def build(options: Options, paths: Paths, as_json: Json = False) -> None:
     """Build every kernel of the inputs into the cache."""
-    with reporting(verbose):
-        summary = _build(paths, context.params).summary
+    summary = _build(paths, options).summary
     if as_json:
         print(json.dumps(asdict(summary)))
     raise typer.Exit(1 if summary.errors else 0)
 
 
 @app.command()
+@with_options(*BUILD_FLAGS)
 def verify(
-    context: typer.Context,
+    options: Options,
     paths: Paths,
-    target: Target = None,
-    generator: Generator = None,
-    cache_dir: CacheDir = None,
-    cache_size: CacheSize = None,
-    executor: Executor = None,
-    jobs: Jobs = None,
-    timeout: Timeout = None,
-    strict: Strict = None,
-    config: Config = None,
     max_elements: Annotated[int, typer.Option(min=0, help="Larger graphs are built but not run.")] = 2**25,
-    verbose: Verbose = False,
 ) -> None:
     """Build, run on random inputs, and compare with the reference evaluator."""
-    with reporting(verbose):
-        result = _build(paths, context.params)
-        programs = [program for program in result.programs if program]
-        verdicts = []
-        with progress_bar("checking") as progress:
-            for program in programs:
-                verdicts.append(verify_program(program, max_elements))
-                progress(len(verdicts), len(programs))
+    result = _build(paths, options)
+    programs = [program for program in result.programs if program]
+    verdicts = []
+    with progress_bar("checking") as progress:
+        for program in programs:
+            verdicts.append(verify_program(program, max_elements))
+            progress(len(verdicts), len(programs))
     for verdict in verdicts:
         if verdict.fault or verdict.skipped:
             print(
@@ -120,10 +83,26 @@ def verify(
 
 
 @app.command()
-def stats(cache_dir: CacheDir = None, config: Config = None, as_json: Json = False) -> None:
+@with_options("target", "generator", "toolchain", "shared", "timeout")
+def explain(
+    options: Options,
+    paths: Paths,
+    source: Annotated[bool, typer.Option(help="Show each kernel's generated source.")] = True,
+    as_json: Json = False,
+) -> None:
+    """Say why each kernel would hit or miss, and how it is split. Nothing is compiled."""
+    explanation = explain_paths(paths, options)
+    print(json.dumps(asdict(explanation)) if as_json else printable("\n".join(explanation_lines(explanation, source))))
+    for error in explanation.errors:
+        say(f"error: {error['path']}: {error['message']}")
+    raise typer.Exit(1 if explanation.errors else 0)
+
+
+@app.command()
+@with_options()
+def stats(options: Options, as_json: Json = False) -> None:
     """Show what the cache holds, and how well it has served."""
-    with reporting():
-        counts = api.stats(cache_dir, config=config)
+    counts = read_stats(options.cache_dir)
     rows = {
         "hits": f"{counts.hits:,}",
         "misses": f"{counts.misses:,}",
@@ -136,5 +115,8 @@ def stats(cache_dir: CacheDir = None, config: Config = None, as_json: Json = Fal
         "splits": f"{counts.splits:,}",
         "damaged entries": f"{counts.damaged:,}",
         "evicted entries": f"{counts.evicted:,}",
+        "shared hits": f"{counts.shared_hits:,}",
+        "shared faults": f"{counts.shared_faults:,}",
+        "unsigned entries": f"{counts.unsigned:,}",
     }
     print(json.dumps(asdict(counts)) if as_json else "\n".join(f"{name:20}{value}" for name, value in rows.items()))

@@ -27,10 +27,27 @@ class UnfitWorker(Exception):
     """Raised by a task on a worker whose compiler or kernelyard differs from the driver's."""
 
 
+class Peers(Protocol):
+    """The other builds on a cluster."""
+
+    def claim(self, digests: list[str], age: float) -> tuple[list[str], list[bytes]]:
+        """The digests that are now this build's, and the results that others have posted in its `age` seconds."""
+
+    def post(self, digests: list[str], result: bytes) -> None:
+        """Offers one result for some of this build's digests."""
+
+    def release(self) -> None:
+        """Frees this build's other digests."""
+
+
 class Executor(Protocol):
     """Runs rounds of picklable tasks in parallel, one round at a time."""
 
     name: str
+    peers: Peers | None
+
+    def workers(self) -> int:
+        """How many tasks can run at once, as things stand."""
 
     def run(self, tasks: Sequence[Callable[[], T]]) -> Iterator[Done[T]]:
         """Starts the tasks in order and yields each as it ends; raises what a task raises."""

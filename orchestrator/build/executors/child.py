@@ -68,6 +68,22 @@ class ChildLink:
         """The next event, if one comes in time."""
         return cast(Event | None, self._call("wait", seconds))
 
+    def drop(self, index: int) -> None:
+        """Kills one unfinished task and forgets it."""
+        self._call("drop", index)
+
+    def claim(self, digests: list[str], age: float) -> tuple[list[str], list[bytes]]:
+        """The digests that are now this build's, and the results that others have posted in its `age` seconds."""
+        return cast(tuple[list[str], list[bytes]], self._call("claim", digests, age))
+
+    def post(self, digests: list[str], result: bytes) -> None:
+        """Offers one result for some of this build's digests."""
+        self._call("post", digests, result)
+
+    def release(self) -> None:
+        """Frees this build's other digests."""
+        self._call("release")
+
     def cancel(self) -> None:
         """Kills the unfinished tasks and forgets them."""
         if not self._pipe.closed:

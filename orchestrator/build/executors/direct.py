@@ -7,12 +7,15 @@ import ray
 from ray.exceptions import RayError
 
 from kernelyard.orchestrator.build.executors.link import Event, Node
+from kernelyard.orchestrator.build.executors.member import Member
 
 
-class DirectLink:
+class DirectLink(Member):
     """Uses the Ray that is initialised in this process, and never shuts it down."""
 
     def __init__(self) -> None:
+        super().__init__()
+
         # Nested, so that Ray sends it by value and it can answer from a worker that lacks kernelyard.
         def kernelyard_task(payload: bytes) -> Iterator[tuple[str, str, bytes | str]]:
             node = ray.get_runtime_context().get_node_id()
@@ -43,6 +46,7 @@ class DirectLink:
 
     def wait(self, seconds: float) -> Event | None:
         """The next event, if one comes in time."""
+        self.renew()
         ready, _ = ray.wait(list(self._streams), timeout=seconds)
         if not ready:
             return self._stranded()
@@ -57,6 +61,12 @@ class DirectLink:
         else:
             del self._streams[stream]
         return event
+
+    def drop(self, index: int) -> None:
+        """Kills one unfinished task and forgets it."""
+        for stream in [stream for stream, (its, _) in self._streams.items() if its == index]:
+            del self._streams[stream]
+            ray.cancel(stream, force=True)
 
     def cancel(self) -> None:
         """Kills the unfinished tasks and forgets them."""

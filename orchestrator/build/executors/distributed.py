@@ -3,11 +3,11 @@
 import logging
 import pickle
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from kernelyard.backends.errors import SetupError
-from kernelyard.orchestrator.build.executors.base import Done, Lost, T
+from kernelyard.orchestrator.build.executors.base import Done, Lost, Peers, T
+from kernelyard.orchestrator.build.executors.flights import Flights, task_of
 from kernelyard.orchestrator.build.executors.link import Event, Link
 
 log = logging.getLogger(__name__)
@@ -23,58 +23,77 @@ class RayExecutor:
 
     name = "ray"
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, private: bool) -> None:
+        self.peers: Peers | None = None if private else link
         self._link = link
         self._unfit: dict[str, str] = {}
         self._warned_of_waiting = False
 
+    def workers(self) -> int:
+        """The CPUs of the nodes that are not known to be unfit, and at least one."""
+        return max(1, sum(self._fit_nodes().values()))
+
     def run(self, tasks: Sequence[Callable[[], T]]) -> Iterator[Done[T]]:
         """Starts the tasks in order and yields each as it ends; raises what a task raises."""
-        waiting = deque(range(len(tasks)))
-        submitted: set[int] = set()
-        running: set[int] = set()
+        flights = Flights(len(tasks))
         last_event, next_survey = time.monotonic(), 0.0
         try:
-            while waiting or submitted:
+            while flights.waiting or flights.submitted:
                 if time.monotonic() >= next_survey:
-                    window, next_survey = self._window(), time.monotonic() + _SURVEY_SECONDS
-                while waiting and len(submitted) < window:
-                    index = waiting.popleft()
-                    submitted.add(index)
-                    self._link.submit(index, pickle.dumps(tasks[index]), list(self._unfit))
+                    nodes, next_survey = self._fit_nodes(), time.monotonic() + _SURVEY_SECONDS
+                    cpus = sum(nodes.values())
+                    for ticket, slow in flights.double(cpus if len(nodes) > 1 else 0, time.monotonic()):
+                        log.info("a task is late on Ray node %s; starting it on another too", slow)
+                        self._link.submit(ticket, pickle.dumps(tasks[task_of(ticket)]), [*self._unfit, slow])
+                # Enough to keep fit nodes busy, and few enough to keep their order. With no CPU at all, a queued
+                # task is what makes an autoscaler add some.
+                for ticket in flights.depart(2 * max(cpus, 1)):
+                    self._link.submit(ticket, pickle.dumps(tasks[ticket]), list(self._unfit))
 
                 event = self._link.wait(_SURVEY_SECONDS)
                 if event is None:
-                    if not running and time.monotonic() - last_event > _PATIENCE_SECONDS:
+                    if not flights.running and time.monotonic() - last_event > _PATIENCE_SECONDS:
                         self._warn_of_waiting()
                     continue
-                if event.kind == "started":
-                    running.add(event.index)
-                    continue
-                running.discard(event.index)
-                submitted.remove(event.index)
-                if event.kind == "unfit":
-                    self._shun(event)
-                    waiting.appendleft(event.index)
-                    next_survey = 0.0
-                else:
+                if self._settles(event, flights):
                     yield _done(event)
+                if event.kind in ("unfit", "lost"):
+                    next_survey = 0.0
                 last_event = time.monotonic()
         finally:
-            if submitted:
+            if flights.submitted:
                 self._link.cancel()
 
     def close(self) -> None:
         """Ends the running tasks, and the cluster if it is private."""
         self._link.close()
 
-    def _window(self) -> int:
-        """How many tasks Ray may hold: enough to keep fit nodes busy, and few enough to keep their order."""
-        cpus = sum(node.cpus for node in self._link.nodes() if node.id not in self._unfit)
-        if self._unfit and not cpus:
+    def _settles(self, event: Event, flights: Flights) -> bool:
+        """Takes note of an event, and says whether it is its task's result. Of two runs, the first to finish counts."""
+        ticket, twin = event.index, ~event.index
+        if event.kind == "started":
+            flights.running[ticket] = event.node, time.monotonic()
+            return False
+        finished = event.kind in ("returned", "raised")
+        flights.land(ticket, time.monotonic() if finished else None)
+        if event.kind == "unfit":
+            self._shun(event)
+        if twin in flights.submitted:
+            if not finished and twin in flights.running:
+                return False
+            # A second run that has not started may never: it avoids what may now be the only node.
+            flights.land(twin)
+            self._link.drop(twin)
+        if event.kind == "unfit":
+            flights.waiting.appendleft(task_of(ticket))
+        return event.kind != "unfit"
+
+    def _fit_nodes(self) -> dict[str, int]:
+        """The CPUs of each."""
+        nodes = {node.id: node.cpus for node in self._link.nodes() if node.id not in self._unfit}
+        if self._unfit and not nodes:
             raise SetupError("no Ray node is fit to build:\n  " + "\n  ".join(self._unfit.values()))
-        # With no CPU at all, a queued task is what makes an autoscaler add some.
-        return 2 * max(cpus, 1)
+        return nodes
 
     def _shun(self, event: Event) -> None:
         if event.node and event.node not in self._unfit:
@@ -90,8 +109,8 @@ class RayExecutor:
 
 def _done(event: Event) -> Done[T]:
     if isinstance(event.body, str):
-        return Done(event.index, Lost(event.body), event.node)
+        return Done(task_of(event.index), Lost(event.body), event.node)
     value = pickle.loads(event.body)
     if event.kind == "raised":
         raise value
-    return Done(event.index, value, event.node)
+    return Done(task_of(event.index), value, event.node)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from kernelyard.orchestrator.build.executors.base import Peers
+
 
 @dataclass(frozen=True)
 class Event:
@@ -23,7 +25,7 @@ class Node:
     cpus: int
 
 
-class Link(Protocol):
+class Link(Peers, Protocol):
     """A connection to a Ray cluster."""
 
     def nodes(self) -> list[Node]:
@@ -34,6 +36,9 @@ class Link(Protocol):
 
     def wait(self, seconds: float) -> Event | None:
         """The next event, if one comes in time."""
+
+    def drop(self, index: int) -> None:
+        """Kills one unfinished task and forgets it."""
 
     def cancel(self) -> None:
         """Kills the unfinished tasks and forgets them."""

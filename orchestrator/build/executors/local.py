@@ -5,17 +5,23 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from kernelyard.backends.errors import SetupError
 from kernelyard.backends.process import Scope
-from kernelyard.orchestrator.build.executors.base import Done, T, UnfitWorker
+from kernelyard.orchestrator.build.executors.base import Done, Peers, T, UnfitWorker
 
 
 class LocalExecutor:
     """A pool of threads, which is enough because the work is in compiler processes."""
 
     name = "local"
+    peers: Peers | None = None
 
     def __init__(self, jobs: int) -> None:
+        self._jobs = jobs
         self._pool = ThreadPoolExecutor(jobs, thread_name_prefix="kernelyard")
         self._scope = Scope()
+
+    def workers(self) -> int:
+        """The number of threads."""
+        return self._jobs
 
     def run(self, tasks: Sequence[Callable[[], T]]) -> Iterator[Done[T]]:
         """Starts the tasks in order and yields each as it ends; raises what a task raises."""

@@ -3,6 +3,7 @@
 import os
 import secrets
 from pathlib import Path
+from typing import Any
 
 
 def loopback_environment(folder: Path) -> dict[str, str]:
@@ -19,6 +20,14 @@ def loopback_environment(folder: Path) -> dict[str, str]:
 
 def start_cluster(folder: Path, cpus: list[int]) -> dict[str, str]:
     """Starts a node for each CPU count, in this process group, and returns the variables needed to join."""
+    cluster, environment = empty_cluster(folder)
+    for count in cpus:
+        add_node(cluster, count)
+    return environment | {"RAY_ADDRESS": cluster.address}
+
+
+def empty_cluster(folder: Path) -> tuple[Any, dict[str, str]]:
+    """A cluster that has no node yet, and the variables needed to join it, but for its address."""
     environment = loopback_environment(folder)
     os.environ.update(environment)
     # Workers then stay in our process group and keep scratch files in our folder, so both can go at a stroke.
@@ -31,16 +40,18 @@ def start_cluster(folder: Path, cpus: list[int]) -> dict[str, str]:
     services.start_api_server = lambda *args, **kwargs: (None, None)
 
     # Unlike ray.init, this can leave out the autoscaler and the log monitor: a Python process each.
-    cluster = Cluster(shutdown_at_exit=False)
-    for count in cpus:
-        cluster.add_node(
-            num_cpus=count,
-            # Left unstated, these are detected, in part by a query to a metadata address.
-            num_gpus=0,
-            resources={"TPU": 0},
-            object_store_memory=80 * 2**20,
-            include_dashboard=False,
-            include_log_monitor=False,
-            no_monitor=True,
-        )
-    return environment | {"RAY_ADDRESS": cluster.address}
+    return Cluster(shutdown_at_exit=False), environment
+
+
+def add_node(cluster: Any, cpus: int) -> Any:
+    """Starts a node, of which the first is the head, and returns it."""
+    return cluster.add_node(
+        num_cpus=cpus,
+        # Left unstated, these are detected, in part by a query to a metadata address.
+        num_gpus=0,
+        resources={"TPU": 0},
+        object_store_memory=80 * 2**20,
+        include_dashboard=False,
+        include_log_monitor=False,
+        no_monitor=True,
+    )

@@ -24,7 +24,11 @@ def choose(
 
 def open_executor(kind: Literal["local", "ray"], *, address: str | None, jobs: int) -> Executor:
     """Opens an executor, which the caller must close."""
-    return LocalExecutor(jobs) if kind == "local" else RayExecutor(_link(address, jobs))
+    if kind == "local":
+        return LocalExecutor(jobs)
+    # To Ray, "local" asks for a new cluster, which it would open to the network.
+    address = None if address == "local" else address
+    return RayExecutor(_link(address, jobs), private=not address and not _ray_is_initialised())
 
 
 def _link(address: str | None, jobs: int) -> Link:
@@ -41,8 +45,7 @@ def _link(address: str | None, jobs: int) -> Link:
 
     from kernelyard.orchestrator.build.executors.child import ChildLink
 
-    # To Ray, "local" asks for a new cluster, which it would open to the network.
-    return ChildLink(None if address == "local" else address, jobs)
+    return ChildLink(address, jobs)
 
 
 def _ray_is_initialised() -> bool:

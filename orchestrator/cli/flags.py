@@ -1,0 +1,65 @@
+"""The flags that commands have in common."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kernelyard.orchestrator.cli.terminal import reporting
+from kernelyard.orchestrator.config import load_options
+
+Paths = Annotated[
+    list[Path], typer.Argument(metavar="PATH...", readable=False, help="Descriptions, graph files, or folders of them.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+# Each is the option of the same name, with its type, the word for its value and its help.
+_FLAGS: dict[str, tuple[type, str | None, str]] = {
+    "target": (str, "TARGET", "cpu (this machine), cpu:ISA, cuda, cuda:SM, cuda:interpreter or hip:ARCH."),
+    "generator": (str, "NAME", "Which of the target's backends to use."),
+    "toolchain": (str, "TEXT", "With no compiler: part of an identity that the cache has recorded, or 'any'."),
+    "cache_dir": (Path, "DIR", "The cache. Default: ~/.cache/kernelyard."),
+    "cache_size": (str, "SIZE", "The cache's limit. Default: 5GiB."),
+    "cache_days": (float, "DAYS", "Evict what has been unused for so long. Default: no limit."),
+    "shared": (str, "URL", "A folder or bucket that machines share, behind the local cache."),
+    "shared_read_only": (bool, None, "Write nothing to the shared tier."),
+    "read_only": (bool, None, "Write nothing to any tier."),
+    "fail_on_miss": (bool, None, "Compile nothing: an input that needs a missing kernel fails."),
+    "retry_failures": (bool, None, "Compile again what is remembered to have failed."),
+    "executor": (str, "KIND", "auto, local or ray."),
+    "jobs": (int, "N", "Compilers at a time. Default: the usable cores."),
+    "timeout": (float, "SECONDS", "For one compiler run. Default: 300."),
+    "strict": (bool, None, "Stop if the code generator raises, instead of splitting."),
+    "config": (Path, "FILE", "A TOML file of options."),
+    "verbose": (bool, None, "Say why each node is split."),
+}
+BUILD_FLAGS = tuple(_FLAGS)
+
+
+def with_options(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command these flags, `--cache-dir` and `--config`, as its first argument, and reports its errors."""
+    chosen = [name for name in _FLAGS if name in (*names, "cache_dir", "config")]
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def run(**arguments: Any) -> None:
+            flags = {name: arguments.pop(name) for name in chosen}
+            with reporting(bool(flags.pop("verbose", False))):
+                command(load_options(**flags), **arguments)
+
+        parameters = [*list(inspect.signature(command).parameters.values())[1:], *map(_parameter, chosen)]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    kind, word, text = _FLAGS[name]
+    spellings = [f"--{name.replace('_', '-')}", *(["-v"] if name == "verbose" else [])]
+    annotation = Annotated[kind | None, typer.Option(*spellings, metavar=word, help=text)]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -1,0 +1,74 @@
+"""The `kernelyard cache` commands. All act on the local tier."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelyard.backends.errors import SetupError, UsageError
+from kernelyard.cache import upkeep
+from kernelyard.cache.store import DamageError
+from kernelyard.orchestrator.cli.flags import with_options
+from kernelyard.orchestrator.cli.terminal import printable
+from kernelyard.orchestrator.config import Options
+
+app = typer.Typer(help="Look after the local cache.", no_args_is_help=True, rich_markup_mode=None)
+
+Archive = Annotated[Path, typer.Argument(metavar="FILE", help="A zip archive.")]
+
+
+@contextmanager
+def _attempt(verb: str, options: Options) -> Iterator[Path]:
+    if options.read_only and verb != "export":
+        raise UsageError(f"cannot {verb} the cache in {options.cache_dir}, since read_only is set")
+    try:
+        yield options.cache_dir
+    except (OSError, DamageError) as error:
+        raise SetupError(f"cannot {verb} the cache in {options.cache_dir}: {error}") from None
+
+
+@app.command()
+@with_options()
+def check(options: Options) -> None:
+    """Read every entry, and remove the damaged."""
+    with _attempt("check", options) as directory:
+        tally = upkeep.check(directory)
+    print(f"{tally.sound} sound, {tally.unusable} damaged and removed")
+
+
+@app.command()
+@with_options("cache_size", "cache_days")
+def prune(options: Options) -> None:
+    """Evict, least recently used first, until the limits on size and age hold."""
+    with _attempt("prune", options) as directory:
+        print(f"{upkeep.prune(directory, options.cache_size, options.max_age)} evicted")
+
+
+@app.command()
+@with_options()
+def clear(options: Options) -> None:
+    """Remove every entry, and the statistics."""
+    with _attempt("clear", options) as directory:
+        upkeep.clear(directory)
+    print(printable(f"cleared {directory}"))
+
+
+@app.command()
+@with_options()
+def export(options: Options, file: Archive) -> None:
+    """Write the entries to an archive, signed if a secret is set."""
+    with _attempt("export", options) as directory:
+        tally = upkeep.export_to(directory, file, options.secret)
+    print(f"{tally.sound} exported, {tally.unusable} damaged and left out")
+
+
+@app.command("import")
+@with_options()
+def import_(options: Options, file: Archive) -> None:
+    """Add an archive's entries; if a secret is set, only those signed with it."""
+    with _attempt("import into", options) as directory:
+        tally = upkeep.import_from(directory, file, options.secret)
+    print(f"{tally.sound} imported, {tally.unusable} damaged, unsigned or foreign and left out")
+    raise typer.Exit(1 if tally.unusable else 0)
