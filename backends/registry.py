@@ -11,7 +11,11 @@ ENTRY_POINTS = "kernelyard.backends"
 """An entry `FAMILY.GENERATOR` names a callable that takes what follows the target's colon, or None."""
 
 # Built-in backends are listed here too, since reading entry points costs more than a warm build.
-_BUILT_IN = {"cpu.c": "kernelyard.backends.c.backend:for_target"}
+_BUILT_IN = {
+    "cpu.c": "kernelyard.backends.c.backend:for_target",
+    "cuda.triton": "kernelyard.backends.triton.backend:for_cuda",
+    "hip.triton": "kernelyard.backends.triton.backend:for_hip",
+}
 
 
 def _choose(known: dict[str, str], family: str, generator: str | None) -> str | None:

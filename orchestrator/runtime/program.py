@@ -1,4 +1,4 @@
-"""A built graph, callable on NumPy arrays."""
+"""A built graph, callable on NumPy arrays or, for a GPU target, on device arrays."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +15,11 @@ from kernelyard.orchestrator.build.plan import Step
 from kernelyard.orchestrator.runtime.script import write_script
 
 _MOST_SHAPES = 256
+_HOST_DEVICES = (1, 3, 11)  # in DLPack: the CPU's memory, plain or pinned by CUDA or ROCm
+
+
+def _is_on_device(argument: Any) -> bool:
+    return hasattr(argument, "__dlpack_device__") and argument.__dlpack_device__()[0] not in _HOST_DEVICES
 
 
 class Program:
@@ -63,6 +68,8 @@ class Program:
         if len(arguments) != len(inputs):
             names = ", ".join(tensor.name for tensor in inputs)
             raise self._refusal(f"the program takes {len(inputs)} input(s) ({names}), not {len(arguments)}")
+        if any(map(_is_on_device, arguments)):
+            return self._call_on_device(arguments)
         given = {tensor: self._array(tensor, argument) for tensor, argument in zip(inputs, arguments, strict=True)}
         executable = self._executable(tuple([array.shape for array in given.values()]))
         dense = {x: np.require(array, requirements=("C", "A")).view(x.dtype) for x, array in given.items()}
@@ -79,6 +86,23 @@ class Program:
         for written in updates:
             if not np.may_share_memory(dense[written], given[written]):
                 given[written][...] = dense[written]
+        return results
+
+    def _call_on_device(self, arguments: tuple[Any, ...]) -> tuple[Array, ...]:
+        """Device arrays go to the backend as they are; it returns arrays of their kind."""
+        passed = []
+        for tensor, argument in zip(self._graph.inputs, arguments, strict=True):
+            if not _is_on_device(argument):
+                argument = self._array(tensor, argument)
+                argument = argument if tensor in self._graph.updates else argument.copy("C")
+            passed.append(argument)
+        results = self._executable(tuple([tuple(argument.shape) for argument in passed]))(tuple(passed))
+        if results is None:
+            name = next(x.name for x, given in zip(self._graph.inputs, passed, strict=True) if _is_on_device(given))
+            raise self._refusal(
+                f"input {name!r} is a device array, which takes a cuda target on an NVIDIA GPU, "
+                "and that any assigned NumPy input beside it be dense and overlap no other"
+            )
         return results
 
     def _array(self, tensor: Tensor, argument: Any) -> Array:

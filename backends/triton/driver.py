@@ -1,0 +1,123 @@
+"""NVIDIA's driver, through cuda-bindings: its errors as ours, and what is kept for each GPU."""
+
+import importlib
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from kernelyard.backends.errors import KernelyardError, SetupError
+from kernelyard.backends.triton.binary import Binary
+
+# A function must opt in to more shared memory than this.
+_DEFAULT_SHARED = 48 * 1024
+# What the pool keeps between calls, so that a workspace does not go back to the driver at each synchronisation.
+_KEPT_BYTES = 2**30
+_HINTS = {
+    "CUDA_ERROR_INVALID_IMAGE": "the driver may be older than the ptxas in Triton; see docs/gpu.md",
+    "CUDA_ERROR_NOT_INITIALIZED": "CUDA cannot be used after a fork",
+}
+
+
+class DriverError(KernelyardError):
+    """A call to the GPU's driver failed."""
+
+
+class Driver:
+    """Calling it with a function's name calls that function, checks its status and returns its result."""
+
+    def __init__(self) -> None:
+        try:
+            self.api: Any = importlib.import_module("cuda.bindings.driver")
+        except ImportError:
+            raise SetupError("cuda-bindings is not installed (pip install 'kernelyard[gpu]')") from None
+        try:
+            self("cuInit", 0)
+        except (RuntimeError, DriverError) as error:
+            raise SetupError(f"no NVIDIA GPU can be used here ({str(error).strip().rstrip('.')})") from None
+
+    def __call__(self, function: str, *arguments: Any) -> Any:
+        status, *results = getattr(self.api, function)(*arguments)
+        if status:
+            name = self.api.CUresult(status).name
+            raise DriverError(f"{function} failed with {name}" + (f": {_HINTS[name]}" if name in _HINTS else ""))
+        return results[0] if results else None
+
+    def current_ordinal(self) -> int:
+        """The GPU that this thread is using, or else the first."""
+        return int(self("cuCtxGetDevice")) if int(self("cuCtxGetCurrent")) else 0
+
+    def capability(self, ordinal: int) -> int:
+        """As in `cuda:90`."""
+        device, names = self("cuDeviceGet", ordinal), self.api.CUdevice_attribute
+        major = self("cuDeviceGetAttribute", names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+        minor = self("cuDeviceGetAttribute", names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+        return int(10 * major + minor)
+
+
+def present_capability() -> int:
+    """The architecture of this machine's GPU; `SetupError` if it has none."""
+    driver = Driver()
+    return driver.capability(driver.current_ordinal())
+
+
+class Device:
+    """One GPU's primary context, which PyTorch and CuPy use too, with our functions and memory pool in it."""
+
+    def __init__(self, driver: Driver, ordinal: int) -> None:
+        self.driver, self.capability = driver, driver.capability(ordinal)
+        self._context = driver("cuDevicePrimaryCtxRetain", driver("cuDeviceGet", ordinal))
+        self._functions: dict[bytes, Any] = {}
+        api = driver.api
+        properties = api.CUmemPoolProps()
+        properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = ordinal
+        with self.current():
+            self._pool = driver("cuMemPoolCreate", properties)
+            threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+            driver("cuMemPoolSetAttribute", self._pool, threshold, api.cuuint64_t(_KEPT_BYTES))
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Makes this GPU the thread's, and then puts back the caller's."""
+        self.driver("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            self.driver.api.cuCtxPopCurrent()
+
+    def function(self, binary: Binary) -> Any:
+        """Each image is loaded once, and stays."""
+        if binary.image not in self._functions:
+            module = self.driver("cuModuleLoadData", binary.image)
+            function = self.driver("cuModuleGetFunction", module, binary.name.encode())
+            if binary.shared > _DEFAULT_SHARED:
+                most = self.driver.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                self.driver("cuFuncSetAttribute", function, most, binary.shared)
+            self._functions[binary.image] = function
+        return self._functions[binary.image]
+
+    @contextmanager
+    def memory(self, size: int, stream: Any) -> Iterator[int]:
+        """The address of a block that lasts until the stream has done what is queued on it meanwhile."""
+        if not size:
+            yield 0
+            return
+        block = self.driver("cuMemAllocFromPoolAsync", size, self._pool, stream)
+        try:
+            yield int(block)
+        finally:
+            self.driver.api.cuMemFreeAsync(block, stream)
+
+
+_devices: dict[tuple[Any, int], Device] = {}
+_opening = threading.Lock()
+
+
+def open_device(driver: Driver, ordinal: int) -> Device:
+    """The process's one `Device` for a GPU."""
+    with _opening:
+        if (driver.api, ordinal) not in _devices:
+            _devices[driver.api, ordinal] = Device(driver, ordinal)
+        return _devices[driver.api, ordinal]

@@ -1,0 +1,58 @@
+"""The process that runs Triton's interpreter: a line of JSON in for each list of calls, and a line out.
+
+Its memory is a file that the parent maps too, so an address arrives as an offset.
+"""
+
+import json
+import mmap
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime.interpreter import TensorHandle
+
+from kernelyard.backends.triton.entries import import_entry
+
+_KINDS = {"fp": "float", "i": "int", "u": "uint"}
+
+
+def _argument(spelling: str, word: int, base: int) -> Any:
+    """Left to itself, the interpreter would choose an integer's type by its value, not by the signature."""
+    kind = spelling.lstrip("*").rstrip("0123456789")
+    name = spelling.lstrip("*").replace(kind, _KINDS[kind])
+    if spelling.startswith("*"):
+        dtype, data = tl.pointer_type(getattr(tl, name)), np.array([(base + word) % 2**64], np.uint64)
+    else:
+        dtype, data = getattr(tl, name), np.array([word], np.uint64).view(name)[:1]
+    return tl.tensor(TensorHandle(data, dtype), dtype)
+
+
+def _run(calls: list[Any], base: int, entries: dict[str, Any], folder: str) -> None:
+    for name, source, types, programs, words in calls:
+        if source not in entries:
+            entries[source] = import_entry(name, source, Path(folder, f"kernel{len(entries)}.py"))
+        entries[source][(programs,)](*(_argument(its, word, base) for its, word in zip(types, words, strict=True)))
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    np.seterr(all="ignore")
+    entries: dict[str, Any] = {}
+    with tempfile.TemporaryDirectory(prefix="kernelyard-") as folder:
+        for line in sys.stdin:
+            memory = np.frombuffer(mmap.mmap(int(sys.argv[1]), 0), np.uint8)
+            try:
+                _run(json.loads(line), memory.ctypes.data, entries, folder)
+            except Exception as error:
+                replies.write(json.dumps(repr(error)) + "\n")
+            else:
+                replies.write("null\n")
+
+
+if __name__ == "__main__":
+    main()

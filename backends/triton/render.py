@@ -1,0 +1,102 @@
+"""Writes a kernel as a Triton module: a function for each stage of each nest, and one entry for them all."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from kernelyard.backends.base import Split
+from kernelyard.backends.loops.kernel import Kernel, Nest
+from kernelyard.backends.triton.parameters import Parameter, declared
+from kernelyard.backends.triton.products import product_stage
+from kernelyard.backends.triton.sequences import sequence_stage
+from kernelyard.backends.triton.stages import stages
+from kernelyard.backends.triton.tiling import Tiling
+
+# Past these, compile time grows faster than the kernel; and 4 KiB of arguments is what every driver takes.
+_MOST_VALUES, _MOST_NESTS, _MOST_PARAMETERS = 1024, 32, 500
+_LINE = 120
+_IMPORTS = "import triton\nimport triton.language as tl\n\nfrom kernelyard.backends.triton import maths as ky\n"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A module whose entry is the function `name`."""
+
+    name: str
+    text: str
+    parameters: dict[str, Parameter]
+    tilings: tuple[Tiling, ...]
+
+
+def qualified(name: str, nest: int, nests: int) -> str:
+    """What the entry calls one nest's parameter."""
+    return name if nests == 1 else f"{name}_in{nest}"
+
+
+def in_launch_order(counts: Iterable[int]) -> list[tuple[int, int]]:
+    """Each stage and nest, given how many stages each nest has. Their programs are numbered in this order."""
+    return sorted((stage, nest) for nest, count in enumerate(counts) for stage in range(count))
+
+
+def barrier_split(kernel: Kernel) -> Split | None:
+    """The pieces to build instead, if one nest must wait for another: the programs of a launch cannot."""
+    barriers = kernel.barriers()
+    return Split("its ops need a barrier across the grid", tuple((value,) for value in barriers)) if barriers else None
+
+
+def size_split(kernel: Kernel, source: Source) -> Split | None:
+    """The pieces to build instead, if the kernel is too large."""
+    count = sum(len(nest.values) for nest in kernel.nests)
+    excess = max(count / _MOST_VALUES, len(kernel.nests) / _MOST_NESTS, len(source.parameters) / _MOST_PARAMETERS)
+    if excess <= 1 or kernel.basic:
+        return None
+    step = max(1, int(count / (excess * 1.1)))
+    return Split("it is too large", tuple(tuple(range(at, at + step)) for at in range(0, count - step, step)))
+
+
+def render(kernel: Kernel, tilings: Sequence[Tiling]) -> Source:
+    """The module for a kernel that needs no barrier."""
+    written = [_stages(nest, tiling) for nest, tiling in zip(kernel.nests, tilings, strict=True)]
+    order = in_launch_order(map(len, written))
+    parameters: dict[str, Parameter] = {}
+    functions, entry = [], ["program = tl.program_id(0)" + " + first" * (len(order) > 1)]
+    for place, (stage, number) in enumerate(order):
+        tiling, lines = tilings[number], written[number][stage]
+        words = set(re.findall(r"\w+", "\n".join(lines)))
+        own = {name: it for name, it in declared(kernel.nests[number], tiling).items() if name in words}
+        passed = [qualified(name, number, len(written)) for name in own]
+        parameters |= dict(zip(passed, own.values(), strict=True))
+        lines = ["program = program.to(tl.int64)"] * tiling.wide + lines
+        if len(order) == 1:
+            entry += lines
+            continue
+        function = f"nest{number}" + f"_stage{stage}" * (len(written[number]) > 1)
+        functions.append(_function(function, ["program", *own], lines))
+        after = f"(program >= end{place - 1}) & " if place else ""
+        counted = f"program - end{place - 1}" if place else "program"
+        entry += [f"if {after}(program < end{place}):", *_wrapped(f"    {function}", [counted, *passed], "")]
+    if len(order) > 1:
+        parameters |= dict.fromkeys(["first", *(f"end{place}" for place in range(len(order)))], Parameter("i32"))
+    heading = f"# {' '.join(kernel.ops) or 'Copy'}\n{_IMPORTS}"
+    text = "\n\n".join([heading, *functions, _function(kernel.name, list(parameters), entry)])
+    return Source(kernel.name, text, parameters, tuple(tilings))
+
+
+def _stages(nest: Nest, tiling: Tiling) -> list[list[str]]:
+    if nest.product:
+        return [product_stage(nest, nest.product, tiling)]
+    return [sequence_stage(nest, tiling)] if tiling.mode == "sequence" else stages(nest, tiling)
+
+
+def _function(name: str, parameters: Sequence[str], lines: Sequence[str]) -> str:
+    return "\n".join(["@triton.jit", *_wrapped(f"def {name}", parameters, ":"), *(f"    {it}" for it in lines), ""])
+
+
+def _wrapped(head: str, names: Sequence[str], tail: str) -> list[str]:
+    """A call or a definition, over as many lines as it needs."""
+    lines = [f"{head}("]
+    for name in names:
+        if len(lines[-1]) + len(name) > _LINE - 8:
+            lines[-1:] = [lines[-1].rstrip(), " " * 8]
+        lines[-1] += f"{name}, "
+    return [*lines[:-1], f"{lines[-1].removesuffix(', ')}){tail}"]
