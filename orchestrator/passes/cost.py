@@ -1,0 +1,114 @@
+"""What a kernel costs on a target: from the bytes that it moves, its work, and its launch."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kernelyard.backends.c.spellings import COSTS
+from kernelyard.backends.ir.dtypes import ITEMSIZE
+from kernelyard.backends.ir.graph import Node
+from kernelyard.backends.ir.ops import PRIMITIVES, Kind
+from kernelyard.backends.ir.sizes import Size, resolve
+from kernelyard.backends.loops.kernel import NO_BUFFER, Binding, Kernel, Nest, NestBinding
+from kernelyard.backends.loops.lower import lower
+
+TYPICAL_DIMENSION = 128
+"""What a dynamic dimension is taken to be."""
+
+_REDUCTIONS = {name for name, row in PRIMITIVES.items() if row.kind is Kind.REDUCTION}
+_FREE = ("scalar", "barrier", "product")
+
+
+class Demand(NamedTuple):
+    """What a kernel asks of a machine. A unit of `work` is one simple op on one element."""
+
+    launches: float = 0
+    nests: float = 0
+    bytes: float = 0
+    work: float = 0
+    multiplications: float = 0
+
+
+@dataclass(frozen=True)
+class Machine:
+    """`prices` are seconds for a unit of each demand."""
+
+    prices: Demand
+    stitched_rows: int
+    """The rows that it takes to keep the machine busy, when each row's reduction and consumers run on one block."""
+    blocks: int
+    """How many blocks, of `block_points` each, are worth one launch."""
+    block_points: int
+
+    def seconds(self, demand: Demand) -> float:
+        return sum(price * amount for price, amount in zip(self.prices, demand, strict=True))
+
+
+# Fitted by benchmarks/cost_model.py; docs/performance.md has the machine and the error.
+CPU = Machine(Demand(2e-8, 4e-8, 1.5e-11, 8e-12, 1.1e-11), stitched_rows=1, blocks=64, block_points=8192)
+# From an H100's data sheet (3.35 TB/s, 67 TFLOP/s in float32, 132 multiprocessors), not from measurements.
+GPU = Machine(Demand(2e-6, 1e-7, 3e-13, 3e-14, 3e-14), stitched_rows=132, blocks=132 * 16, block_points=1024)
+
+
+def machine_for(target: str) -> Machine:
+    """The model for a target, or for a description's `process`."""
+    return CPU if target.partition(":")[0] == "cpu" else GPU
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    nests: int
+    barriers: int
+
+
+def estimate(node: Node, machine: Machine) -> Estimate:
+    """The cost of a node as it would really be lowered, with the splits that its barriers would bring."""
+    kernel, binding = lower(node)
+    return Estimate(machine.seconds(demand(kernel, binding, machine)), len(kernel.nests), len(kernel.barriers()))
+
+
+def typical(size: Size) -> int:
+    return size if isinstance(size, int) else max(resolve(size, defaultdict(lambda: TYPICAL_DIMENSION)), 0)
+
+
+def bytes_moved(bindings: Iterable[Binding]) -> int:
+    """Each kernel's buffers, read or written once."""
+    return sum(typical(x.size) * ITEMSIZE[x.dtype] for binding in bindings for x in binding.buffers)
+
+
+def demand(kernel: Kernel, binding: Binding, machine: Machine) -> Demand:
+    parts = [_nest_demand(nest, bound, machine) for nest, bound in zip(kernel.nests, binding.nests, strict=True)]
+    return Demand(*map(sum, zip(Demand(launches=1 + len(kernel.barriers())), *parts, strict=True)))
+
+
+def _nest_demand(nest: Nest, bound: NestBinding, machine: Machine) -> Demand:
+    sizes = [typical(size) for size in bound.sizes]
+    points = math.prod(sizes)
+    kept = math.prod(size for size, letter in zip(sizes, nest.axes, strict=True) if letter == "k")
+    moved = sum(
+        ITEMSIZE[dtype] * math.prod(size for size, step in zip(sizes, steps, strict=True) if step != "0")
+        for buffer, dtype, steps in nest.accesses
+        if buffer != NO_BUFFER
+    )
+    # A value is computed at every point, unless it is the same along the last axis or follows only from reductions.
+    everywhere: list[bool] = []
+    after_reduction: list[bool] = []
+    work, stitched = 0, False
+    for op, _, operands, source in nest.values:
+        own = op == "product" or (op in ("load", "gather", "position") and nest.accesses[source].steps[-1] != "0")
+        varies = own or any(everywhere[operand] for operand in operands)
+        follows = any(after_reduction[operand] for operand in operands)
+        stitched |= varies and follows and nest.axes[-1] == "r"
+        everywhere.append(varies and op not in _REDUCTIONS)
+        after_reduction.append(follows or op in _REDUCTIONS)
+        if op not in _FREE:
+            work += COSTS.get(op, 1) * (points if varies else kept if follows else points // max(sizes[-1], 1))
+    multiplications = 0
+    if nest.product and bound.geometry:
+        batch, rows, columns, depth = map(typical, bound.geometry[:4])
+        multiplications = batch * rows * columns * depth
+        moved += batch * (rows + columns) * depth * ITEMSIZE[nest.product.dtype]
+    idle = max(machine.stitched_rows / max(kept, 1), 1) if stitched else 1
+    return Demand(0, 1, moved * idle, work * idle, multiplications)

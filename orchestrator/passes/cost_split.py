@@ -1,0 +1,234 @@
+"""Splits a cluster into the kernels that the cost model finds fastest.
+
+Ops are taken last first. One that only feeds a single group, element for element, joins it: that always pays. Any
+other is tried with each of its consumers by lowering the two together. Groups are bounded in size, and each op brings
+a bounded number of trials, so the time is linear in the graph.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from kernelyard.backends.ir.graph import Graph, Node, Op, Tensor, apply, fused_nodes
+from kernelyard.backends.ir.ops import Kind
+from kernelyard.orchestrator.passes.cost import Estimate, Machine, estimate
+from kernelyard.orchestrator.passes.grouping import Atom, Group, Grouping, in_order
+
+_LIGHT = (Kind.ELEMENTWISE, Kind.VIEW)
+_STREAMING = (*_LIGHT, Kind.REDUCTION, Kind.SCAN)
+_MOST_TRIALS = 8
+_MOST_SIBLINGS = 4
+_MOST_REPEATED_OPS = 8
+_MOST_REPEATS = 4
+_SMALL = 4
+"""A kernel is worth packing with others if it takes no longer than this many launches."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What may be fused, if it pays. The defaults allow everything."""
+
+    most_ops: int = 200
+    stitch: bool = True
+    recompute: bool = True
+    horizontal: bool = True
+    pack: bool = True
+    reduce_depth: int = -1
+    """The most ops before a reduction; negative for any number."""
+
+
+def cost_split(graph: Graph, machine: Machine, rules: Rules = Rules(), whole: Collection[Node] = ()) -> Graph:
+    """The graph with each node split into kernels, except those that stay `whole`."""
+    groups: list[tuple[str, Sequence[Op]]] = []
+    for node in graph.nodes:
+        if node in whole:
+            groups.append((node.name, node.ops))
+            continue
+        grouping = divide([Atom((op,)) for op in node.ops], node.outputs, machine, rules, graph.updates.keys())
+        groups += [(f"{node.name}_{number}", _own_ops(grouping, it)) for number, it in enumerate(grouping.groups())]
+    return replace(graph, nodes=tuple(fused_nodes(groups, graph.results)), fused=True)
+
+
+def _own_ops(grouping: Grouping, group: Group) -> list[Op]:
+    """A group's ops, with a tensor of its own for each that it repeats."""
+    repeated = {op for number in group.borrowed for op in grouping.atoms[number].ops}
+    twins: dict[Tensor, Tensor] = {}
+    ops = []
+    for op in grouping.ops(group):
+        inputs = tuple([twins.get(x, x) for x in op.inputs])
+        if op in repeated:
+            ops.append(apply(op.name, inputs, op.output.name, op.origin, **op.attributes))
+            twins[op.output] = ops[-1].output
+        else:
+            ops.append(replace(op, inputs=inputs) if twins else op)
+    return ops
+
+
+def divide(
+    atoms: Sequence[Atom], results: Iterable[Tensor], machine: Machine, rules: Rules, assigned: Collection[Tensor]
+) -> Grouping:
+    """Group atoms, which are in topological order. What reads an `assigned` input is never repeated later."""
+    search = _Search(Grouping(atoms, results), machine, rules)
+    search.fuse_producers()
+    if rules.horizontal:
+        search.fuse_siblings()
+    if rules.pack:
+        search.pack()
+    if rules.recompute:
+        search.repeat_producers(assigned)
+    return search.grouping
+
+
+class _Search:
+    def __init__(self, grouping: Grouping, machine: Machine, rules: Rules) -> None:
+        self.grouping, self._machine, self._rules = grouping, machine, rules
+
+    def fuse_producers(self) -> None:
+        grouping = self.grouping
+        for number in reversed(range(len(grouping.atoms))):
+            followers = in_order(grouping.followers([number]))
+            if len(followers) == 1 and self._flows_into(number, followers[0]):
+                grouping.join(number, followers[0])
+                continue
+            group = grouping.start(number)
+            for follower in followers[:_MOST_TRIALS]:
+                if self._reads(follower, number):
+                    group = self._merged(group, follower, one_loop=not self._rules.recompute) or group
+
+    def fuse_siblings(self) -> None:
+        homes = self.grouping.homes
+        for readers in self.grouping.readers.values():
+            self._merge_neighbours(in_order(homes[reader] for reader in readers))
+
+    def pack(self) -> None:
+        limit = _SMALL * self._machine.prices.launches
+        self._merge_neighbours([group for group in self.grouping.groups() if self._cost(group).seconds <= limit])
+
+    def _merge_neighbours(self, groups: list[Group]) -> None:
+        """Try each group with the last few that are still apart."""
+        apart: list[Group] = []
+        for group in groups:
+            for place in reversed(range(len(apart))[-_MOST_SIBLINGS:]):
+                if merged := self._merged(apart[place], group, one_loop=False):
+                    apart[place] = merged
+                    break
+            else:
+                apart.append(group)
+
+    def repeat_producers(self, assigned: Collection[Tensor]) -> None:
+        grouping = self.grouping
+        for tensor, maker in reversed(grouping.makers.items()):
+            home = grouping.homes.get(maker)
+            readers = [reader for reader in grouping.readers.get(tensor, ()) if reader in grouping.homes]
+            users = [it for it in in_order(grouping.homes[reader] for reader in readers) if it is not home]
+            if home and 0 < len(users) <= _MOST_REPEATS and (cone := self._cone(maker, home, assigned)):
+                self._try_repeating(cone, home, users)
+
+    def _cone(self, number: int, home: Group, assigned: Collection[Tensor]) -> frozenset[int]:
+        """An atom and all that it needs from its own group, if that is little and light."""
+        cone, stack = set(), [number]
+        while stack:
+            cone.add(number := stack.pop())
+            ops = self.grouping.atoms[number].ops
+            if len(cone) > _MOST_REPEATED_OPS or any(
+                op.kind not in _LIGHT or any(x in assigned for x in op.inputs) for op in ops
+            ):
+                return frozenset()
+            stack += (self.grouping.before[number] & (home.atoms | home.borrowed)) - cone
+        return frozenset(cone)
+
+    def _try_repeating(self, cone: frozenset[int], home: Group, users: list[Group]) -> None:
+        groups = [home, *users]
+        before, saved = [self._cost(group) for group in groups], [user.borrowed for user in users]
+        for user in users:
+            user.borrowed |= cone
+        after = [self._estimate(group) for group in groups]
+        allowed = all(self._allows(user) for user in users)
+        if (
+            allowed
+            and all(new.barriers <= old.barriers for old, new in zip(before, after, strict=True))
+            and sum(it.seconds for it in after) < sum(it.seconds for it in before)
+        ):
+            for group, cost in zip(groups, after, strict=True):
+                group.estimate = cost
+        else:
+            for user, borrowed in zip(users, saved, strict=True):
+                user.borrowed = borrowed
+
+    def _reads(self, group: Group, number: int) -> bool:
+        """False if the group is only ordered after the atom."""
+        outputs = (op.output for op in self.grouping.atoms[number].ops)
+        return any(not group.atoms.isdisjoint(self.grouping.readers.get(tensor, ())) for tensor in outputs)
+
+    def _flows_into(self, number: int, group: Group) -> bool:
+        atoms, rules = self.grouping.atoms, self._rules
+        if group.weight + atoms[number].weight > rules.most_ops or rules.reduce_depth >= 0:
+            return False
+        made = {op.output for op in atoms[number].ops}
+        uses = [
+            (x, op) for later in self.grouping.later[number] for op in atoms[later].ops for x in op.inputs if x in made
+        ]
+        return (
+            bool(uses)
+            and all(op.kind in _LIGHT and op.output not in self.grouping.results for op in atoms[number].ops)
+            and all(
+                op.kind in _STREAMING and (op.kind not in _LIGHT or x.size in (1, op.output.size)) for x, op in uses
+            )
+        )
+
+    def _merged(self, a: Group, b: Group, one_loop: bool) -> Group | None:
+        """Merge two groups if that is allowed and no slower. With `one_loop` they must come to share a nest."""
+        if (
+            a.weight + b.weight > self._rules.most_ops
+            or not (union := self.grouping.union(a, b))
+            or not self._allows(union)
+        ):
+            return None
+        first, second, both = self._cost(a), self._cost(b), self._cost(union)
+        if both.barriers > first.barriers + second.barriers or both.seconds > first.seconds + second.seconds:
+            return None
+        if one_loop and both.nests >= first.nests + second.nests > max(first.nests, second.nests):
+            return None
+        self.grouping.adopt(union)
+        return union
+
+    def _allows(self, group: Group) -> bool:
+        rules = self._rules
+        if group.weight + sum(self.grouping.atoms[number].weight for number in group.borrowed) > rules.most_ops:
+            return False
+        if rules.stitch and rules.reduce_depth < 0:
+            return True
+        ops = self.grouping.ops(group)
+        return (rules.stitch or not _stitches(ops)) and (
+            rules.reduce_depth < 0 or _reduce_depth(ops) <= rules.reduce_depth
+        )
+
+    def _cost(self, group: Group) -> Estimate:
+        group.estimate = group.estimate or self._estimate(group)
+        return group.estimate
+
+    def _estimate(self, group: Group) -> Estimate:
+        node = self.grouping.node(group)
+        return estimate(node, self._machine) if node.outputs else Estimate(0, 0, 0)
+
+
+def _stitches(ops: Sequence[Op]) -> bool:
+    """Whether some op broadcasts what follows from a reduction."""
+    reduced: set[Tensor] = set()
+    for op in ops:
+        followed = [x for x in op.inputs if x in reduced]
+        if op.kind is not Kind.REDUCTION and any(x.size != op.output.size for x in followed):
+            return True
+        if followed or op.kind is Kind.REDUCTION:
+            reduced.add(op.output)
+    return False
+
+
+def _reduce_depth(ops: Sequence[Op]) -> int:
+    """The most stated ops that lead to any one reduction."""
+    behind: dict[Tensor, set[object]] = {}
+    most = 0
+    for op in ops:
+        leading = set().union(*(behind.get(x, ()) for x in op.inputs))
+        most = max(most, len(leading - {op.origin})) if op.kind is Kind.REDUCTION else most
+        behind[op.output] = leading | {op.origin or op}
+    return most

@@ -1,0 +1,28 @@
+"""The passes between reading a graph and building it."""
+
+from collections.abc import Callable
+
+from kernelyard.backends.ir.graph import Graph
+from kernelyard.orchestrator.passes.cluster import OpFilter, cluster
+from kernelyard.orchestrator.passes.cost import Machine
+from kernelyard.orchestrator.passes.cost_split import cost_split
+from kernelyard.orchestrator.passes.simplify import simplify
+
+Observer = Callable[[str, Graph], None]
+"""Is shown the graph after each pass, with the pass's name."""
+
+
+def fuse(
+    graph: Graph, machine: Machine, ops: OpFilter, resplit: bool = False, observe: Observer = lambda *_: None
+) -> Graph:
+    """Decide the fused nodes of a graph that has none. One that has keeps them, unless `resplit` asks the model."""
+    observe("expand", graph)
+    if graph.fused and not resplit:
+        return graph
+    whole = set()
+    if not graph.fused:
+        observe("simplify", graph := simplify(graph))
+        observe("cluster", graph := cluster(graph, ops))
+        whole = {node for node in graph.nodes if not ops.admits(node.ops[0].origin)}
+    observe("split", graph := cost_split(graph, machine, whole=whole))
+    return graph

@@ -1,0 +1,176 @@
+"""Folds constants, shares common subexpressions, applies exact algebra and drops dead code, in one pass.
+
+No rewrite changes a result, even for NaN, an infinity or a negative zero. So `x + 0`, `x * 0` and `x - x` stay.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from kernelyard.backends.ir.dtypes import FLOATS, REALS
+from kernelyard.backends.ir.evaluate import compute
+from kernelyard.backends.ir.graph import Graph, Op, Tensor, apply, fused_nodes
+from kernelyard.backends.ir.ops import Kind
+
+_MOST_FOLDED = 2**16
+"""Elements. A larger constant is made only from one that was as large."""
+
+Producers = Mapping[Tensor, Op]
+
+
+def simplify(graph: Graph) -> Graph:
+    """The same results from fewer ops, as one node."""
+    stands_for: dict[Tensor, Tensor] = {}
+    producers: dict[Tensor, Op] = {}
+    seen: dict[Hashable, Tensor] = {}
+    for stated in graph.ops:
+        op: Op | Tensor = _with(stated, *(stands_for.get(x, x) for x in stated.inputs))
+        while isinstance(op, Op) and (simpler := _folded(op) or _RULES.get(op.name, _keep)(op, producers)):
+            op = simpler
+        if isinstance(op, Op):
+            key = (op.name, tuple(map(_identity, op.inputs)), tuple(op.attributes.items()))
+            if seen.setdefault(key, op.output) is op.output:
+                producers[op.output] = op
+            op = seen[key]
+        stands_for[stated.output] = op
+
+    # Each result stays a tensor of its own, under its own name; such a copy costs nothing once it is fused.
+    last = {op.output: op for op in graph.ops}
+    copies = [Op("Reshape", (stands_for[y],), {"shape": y.shape}, y, last[y].origin) for y in graph.results]
+    ops = [*producers.values(), *copies]
+    return replace(graph, nodes=tuple(fused_nodes([("graph", ops)], graph.results)))
+
+
+def _with(op: Op, *inputs: Tensor, name: str | None = None, **attributes: object) -> Op:
+    """An op like this one, with a new result."""
+    kept = op.attributes if name is None else {}
+    return apply(name or op.name, inputs, op.output.name, op.origin, **{**kept, **attributes})
+
+
+def _identity(tensor: Tensor) -> Hashable:
+    if tensor.value is None or tensor.value.size > _MOST_FOLDED:
+        return tensor
+    return tensor.dtype, tensor.shape, tensor.value.tobytes()
+
+
+def _folded(op: Op) -> Tensor | None:
+    values = [x.value for x in op.inputs if x.value is not None]
+    sizes = [size for x in (*op.inputs, op.output) if isinstance(size := x.size, int)]
+    if len(values) < len(op.inputs) or len(sizes) <= len(op.inputs) or op.name in ("Position", "Window"):
+        return None
+    uniform = all(value.ndim == 0 for value in values)
+    if uniform and op.kind is Kind.VIEW:
+        return replace(op.output, value=values[0])
+    if not (uniform and op.kind is Kind.ELEMENTWISE):
+        if max(sizes) > max(_MOST_FOLDED, *(value.size for value in values)):
+            return None
+        values = [np.broadcast_to(value, x.shape) for value, x in zip(values, op.inputs, strict=True)]  # type: ignore[arg-type]
+    with np.errstate(all="ignore"):
+        value = compute(op, values, {}).astype(op.output.dtype)
+    return replace(op.output, value=value.reshape(()) if value.size == 1 else value)
+
+
+def _keep(op: Op, producers: Producers) -> None:
+    return None
+
+
+def _number(tensor: Tensor) -> float | None:
+    return tensor.value.item() if tensor.value is not None and tensor.is_scalar and tensor.dtype in REALS else None
+
+
+def _becomes(op: Op, tensor: Tensor) -> Op | Tensor:
+    """The op's result is this operand, broadcast if need be."""
+    return tensor if tensor.shape == op.output.shape else _with(op, tensor, name="BroadcastTo", shape=op.output.shape)
+
+
+def _neutral(element: float, commutes: bool) -> Callable[[Op, Producers], Op | Tensor | None]:
+    def rule(op: Op, producers: Producers) -> Op | Tensor | None:
+        for x, other in (op.inputs, op.inputs[::-1])[: 1 + commutes]:
+            number = _number(other)
+            if number == element and (x.dtype not in FLOATS or math.copysign(1, number) == math.copysign(1, element)):
+                return _becomes(op, x) if x.shape == op.output.shape or other.size == 1 else None
+        return None
+
+    return rule
+
+
+def _division(op: Op, producers: Producers) -> Op | Tensor | None:
+    x, divisor = op.inputs
+    number = _number(divisor)
+    if number and x.dtype in FLOATS and abs(math.frexp(number)[0]) == 0.5 and 2**-14 <= abs(number) <= 2**14:
+        return _with(op, x, replace(divisor, value=np.array(1 / number, x.dtype)), name="Mul")
+    return _neutral(1, commutes=False)(op, producers)
+
+
+def _involution(op: Op, producers: Producers) -> Tensor | None:
+    inner = producers.get(op.inputs[0])
+    return inner.inputs[0] if inner and inner.name == op.name else None
+
+
+def _idempotent(op: Op, producers: Producers) -> Tensor | None:
+    return op.inputs[0] if op.inputs[0] is op.inputs[1] else None
+
+
+def _select(op: Op, producers: Producers) -> Op | Tensor | None:
+    condition, yes, no = op.inputs
+    if condition.is_scalar and (chosen := yes if condition.value else no).shape == op.output.shape:
+        return chosen
+    return None
+
+
+def _cast(op: Op, producers: Producers) -> Tensor | None:
+    """A round trip through a wider dtype goes. A cast to float16 stays, as it is where a kernel rounds."""
+    inner = producers.get(op.inputs[0])
+    if inner and inner.name == "Cast" and (x := inner.inputs[0]).dtype == op.output.dtype:
+        wider = np.can_cast(x.dtype, inner.output.dtype) and np.dtype(x.dtype).kind == np.dtype(inner.output.dtype).kind
+        return x if wider and (x.dtype != "float16" or x not in producers) else None
+    return None
+
+
+def _reshaping(op: Op, producers: Producers) -> Op | Tensor | None:
+    inner = producers.get(op.inputs[0])
+    if op.inputs[0].shape == op.output.shape:
+        return op.inputs[0]
+    return _with(op, *inner.inputs) if inner and inner.name == op.name else None
+
+
+def _transpose(op: Op, producers: Producers) -> Op | Tensor | None:
+    perm, inner = op.attributes["perm"], producers.get(op.inputs[0])
+    if list(perm) == sorted(perm):
+        return op.inputs[0]
+    if inner and inner.name == "Transpose":
+        return _with(op, *inner.inputs, perm=tuple(inner.attributes["perm"][axis] for axis in perm))
+    return None
+
+
+def _matmul(op: Op, producers: Producers) -> Op | None:
+    """A product reads a transposed matrix where it lies."""
+    for place, flag in enumerate(("transpose_a", "transpose_b")[: 1 if op.attributes["panel"] else 2]):
+        inner, rank = producers.get(op.inputs[place]), len(op.inputs[place].shape)
+        if inner and inner.name == "Transpose" and inner.attributes["perm"] == (*range(rank - 2), rank - 1, rank - 2):
+            inputs = (*op.inputs[:place], *inner.inputs, *op.inputs[place + 1 :])
+            return apply(op.name, inputs, op.output.name, op.origin, **{**op.attributes, flag: not op.attributes[flag]})
+    return None
+
+
+_RULES: dict[str, Callable[[Op, Producers], Op | Tensor | None]] = {
+    "Add": _neutral(-0.0, commutes=True),
+    "Sub": _neutral(0.0, commutes=False),
+    "Mul": _neutral(1, commutes=True),
+    "Pow": _neutral(1, commutes=False),
+    "Div": _division,
+    "Neg": _involution,
+    "LogicalNot": _involution,
+    "Maximum": _idempotent,
+    "Minimum": _idempotent,
+    "LogicalAnd": _idempotent,
+    "LogicalOr": _idempotent,
+    "Select": _select,
+    "Cast": _cast,
+    "Reshape": _reshaping,
+    "BroadcastTo": _reshaping,
+    "Transpose": _transpose,
+    "MatMul": _matmul,
+}
