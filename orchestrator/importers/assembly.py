@@ -56,9 +56,12 @@ class Assembly:
                     self._check_assignable(target)
             except InputError as error:
                 raise InputError(f"{statement}: {error}") from None
-            self._ops[statement.node] += call.ops
+            made = {op.output for op in call.ops}
             for name, result in zip(statement.outputs, results, strict=False):
-                self.tensors[name], self._homes[result] = result, statement.node
+                # A statement that hands an operand on still makes a tensor, so the graph has the file's structure.
+                own = result if result in made else call.emit("Reshape", result, shape=result.shape)
+                self.tensors[name], self._homes[own] = own, statement.node
+            self._ops[statement.node] += call.ops
 
     def _check_assignable(self, target: Tensor) -> None:
         if target not in self._inputs:

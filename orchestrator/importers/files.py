@@ -8,7 +8,7 @@ from typing import Any
 
 from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.graph import Graph
-from kernelyard.orchestrator.importers import graph_json, mindspore
+from kernelyard.orchestrator.importers import builder, graph_json, mindspore
 from kernelyard.orchestrator.importers.documents import parse, read_text
 
 _DESCRIPTION_KEYS = {"op_desc", "input_desc", "output_desc"}
@@ -24,9 +24,12 @@ class Source:
     error: str | None = None
 
 
-def read_sources(paths: Iterable[Path]) -> Iterator[Source]:
+def read_sources(paths: Iterable[Path | builder.Graph]) -> Iterator[Source]:
     """One source for each file, in order. A folder gives its descriptions and graphs, sorted by path."""
     for path in paths:
+        if isinstance(path, builder.Graph):
+            yield _built_by_hand(path)
+            continue
         if not os.path.isdir(path):  # noqa: PTH112 (unlike Path.is_dir, this does not raise)
             yield from _read(path, optional=False)
             continue
@@ -34,6 +37,13 @@ def read_sources(paths: Iterable[Path]) -> Iterator[Source]:
             source for file in _candidates(path) for source in _read(file, optional=file.suffix.lower() == ".json")
         ]
         yield from found or [Source(path, error="the folder holds no description (.info) or graph (.json)")]
+
+
+def _built_by_hand(graph: builder.Graph) -> Source:
+    try:
+        return Source(Path(graph.name), graph_json.read(graph._document))
+    except InputError as error:
+        return Source(Path(graph.name), error=str(error))
 
 
 def _candidates(folder: Path) -> list[Path]:

@@ -32,10 +32,10 @@ class Argument(_Strict):
 
 
 class Constant(_Strict):
-    """An inline constant with a dtype of its own: a number, "inf", "-inf", "nan", or nested lists of them."""
+    """An inline constant: a number, "inf", "-inf", "nan", or nested lists of them."""
 
     value: Any
-    dtype: Dtype = "float32"
+    dtype: Annotated[Dtype | None, Field(description="By default, that of the op's other inputs.")] = None
     shape: Annotated[list[Annotated[StrictInt, Field(ge=0)]] | None, Field(description="For one value throughout.")] = (
         None
     )
@@ -90,7 +90,7 @@ class GraphFile(_Strict):
     ops: list[Operation] | None = None
 
 
-_GRAPH = TypeAdapter(GraphFile)
+_GRAPH, _ARGUMENT = TypeAdapter(GraphFile), TypeAdapter(Argument)
 
 
 def read(document: dict[str, Any]) -> Graph:
@@ -140,6 +140,11 @@ def _updates(stated: dict[str, str], inputs: set[str], tensors: dict[str, Tensor
         if tensors[old].dtype != tensors[new].dtype or tensors[old].shape != tensors[new].shape:
             raise InputError(f"updates: {old!r} is {tensors[old]}, but {new!r} is {tensors[new]}")
     return {tensors[old]: tensors[new] for old, new in stated.items()}
+
+
+def read_argument(stated: dict[str, Any]) -> Tensor:
+    """One input or parameter."""
+    return _tensor(validated(_ARGUMENT, stated))
 
 
 def _tensor(argument: Argument) -> Tensor:

@@ -86,19 +86,13 @@ class Writer:
             call.shape = None if shape is None else call.open_shape(shape)
             first, *rest = look_up(name).results(call)
             call.check_attributes()
-            values = [
-                Value(self, tensor)
-                for tensor in self._made(name, call, (call.as_declared(first, call.dtype, call.shape), *rest))
-            ]
+            values = [Value(self, tensor) for tensor in (call.as_declared(first, call.dtype, call.shape), *rest)]
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
         return tuple(values) if rest else values[0]
 
     def _primitive(self, name: str, x: Value, **attributes: Any) -> Value:
         return Value(self, self._within.emit(name, x._tensor, **attributes))
-
-    def _made(self, name: str, call: Call, results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return results
 
     def _operand(self, operand: Any, assigned: bool) -> Tensor | Literal:
         if isinstance(operand, Value):
@@ -107,4 +101,6 @@ class Writer:
             return operand._narrow if assigned else operand._tensor
         if isinstance(operand, Dynamic):
             return self._operand(self.op("Position", shape=[], offset=operand), assigned)
-        return Literal(operand, operand.dtype.name if isinstance(operand, np.ndarray) else None)
+        if isinstance(operand, np.ndarray):
+            return Literal(operand, operand.dtype.name)
+        return Literal(operand.item() if isinstance(operand, np.generic) else operand)

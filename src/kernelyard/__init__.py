@@ -4,22 +4,29 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kernelyard import akg
     from kernelyard.backends.errors import KernelyardError
     from kernelyard.orchestrator.api import build, stats
     from kernelyard.orchestrator.build.result import BuildError
+    from kernelyard.orchestrator.importers.builder import Graph
+    from kernelyard.orchestrator.vocabulary.expanders import expander
 
-__all__ = ["BuildError", "KernelyardError", "build", "stats"]
+__all__ = ["BuildError", "Graph", "KernelyardError", "akg", "build", "expander", "stats"]
 
 # Imported on first use, so that a worker, which needs only a backend, starts quickly and stays small.
 _HOMES = {
     "BuildError": "orchestrator.build.result",
+    "Graph": "orchestrator.importers.builder",
     "KernelyardError": "backends.errors",
     "build": "orchestrator.api",
+    "expander": "orchestrator.vocabulary.expanders",
     "stats": "orchestrator.api",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "akg":
+        return import_module(f"{__name__}.akg")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

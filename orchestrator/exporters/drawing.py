@@ -1,0 +1,59 @@
+"""A graph for people: as text, and for Graphviz."""
+
+import json
+
+from kernelyard.backends.ir.graph import Graph, Op, Tensor
+from kernelyard.orchestrator.exporters.restate import plain, restate, unique_names
+
+_MOST_VALUES_SHOWN = 8
+
+
+def _constant(tensor: Tensor) -> str:
+    assert tensor.value is not None
+    return str(plain(tensor.value)) if tensor.value.size <= _MOST_VALUES_SHOWN else f"constant {tensor}"
+
+
+def _attributes(op: Op) -> list[str]:
+    return [f"{key}={value}" for key, value in restate(op).attributes.items() if key not in ("shape", "dtype")]
+
+
+def as_text(graph: Graph) -> str:
+    """A line for each input, op, output and update. A name that is not an identifier is quoted."""
+    names = {tensor: _spelled(name) for tensor, name in unique_names(graph).items()}
+    lines = [f"input {names[x]}: {x}" for x in graph.inputs]
+    for node in graph.nodes:
+        lines.append(f"node {_spelled(node.name)} -> {', '.join(names[y] for y in node.outputs)}")
+        for op in node.ops:
+            operands = [names[x] if x.value is None else _constant(x) for x in restate(op).inputs]
+            lines.append(f"    {names[op.output]}: {op.output} = {op.name}({', '.join(operands + _attributes(op))})")
+    lines += [f"output {names[y]}{' (placeholder)' * (y in graph.placeholders)}" for y in graph.outputs]
+    lines += [f"update {names[old]} = {names[new]}" for old, new in graph.updates.items()]
+    return "\n".join(lines) + "\n"
+
+
+def _spelled(name: str) -> str:
+    return name if name.isidentifier() else json.dumps(name)
+
+
+def _label(*lines: str) -> str:
+    """JSON's escapes are a safe subset of Graphviz's, once a name's own backslashes are doubled."""
+    return json.dumps("\n".join(lines))
+
+
+def as_dot(graph: Graph) -> str:
+    """A box for each fused node, around its ops. Names appear only inside quoted labels."""
+    names = unique_names(graph)
+    ids = {tensor: f"t{number}" for number, tensor in enumerate(names)}
+    results = set(graph.results)
+    lines = ["digraph {", "    node [shape=box];"]
+    lines += [f"    {ids[x]} [shape=ellipse, label={_label(names[x], str(x))}];" for x in graph.inputs]
+    for number, node in enumerate(graph.nodes):
+        lines += [f"    subgraph cluster_{number} {{", f"        label={_label(node.name)};"]
+        for op in node.ops:
+            details = [_constant(x) for x in restate(op).inputs if x.value is not None] + _attributes(op)
+            label = _label(" ".join([op.name, *details]), f"{names[op.output]}: {op.output}")
+            lines.append(f"        {ids[op.output]} [label={label}{', peripheries=2' * (op.output in results)}];")
+        lines.append("    }")
+    lines += [f"    {ids[x]} -> {ids[op.output]};" for op in graph.ops for x in op.inputs if x in ids]
+    lines += [f"    {ids[new]} -> {ids[old]} [style=dashed, constraint=false];" for old, new in graph.updates.items()]
+    return "\n".join([*lines, "}\n"])
