@@ -56,7 +56,7 @@ class SharedTier:
             self.counters.update(shared_hits=len(entries), damaged=damaged)
             return entries
 
-        found = (keys and self._attempt(fetch)) or {}
+        found = (self._attempt(fetch) if keys else None) or {}
         self._present.update(found)
         return found
 
@@ -67,7 +67,7 @@ class SharedTier:
     def keys_named(self, names: Iterable[str]) -> list[Key]:
         """The keys of all entries with these names."""
         folders = [FOLDER + name_prefix(name) for name in names]
-        parcels = folders and self._attempt(lambda remote: self._parcels(remote, remote.children(folders)))
+        parcels = self._attempt(lambda remote: self._parcels(remote, remote.children(folders))) if folders else None
         return [parcel.key for parcel in parcels or ()]
 
     def put_many(self, entries: Mapping[Key, Entry]) -> None:

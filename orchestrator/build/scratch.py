@@ -9,14 +9,17 @@ from functools import cache
 from pathlib import Path
 
 _STALE_SECONDS = 86400
+# What the C and Triton toolchains write first.
+_MARKS = ("kernels.c", "job.json")
 
 
 @cache
 def sweep_once() -> None:
-    """Only this user's, only with a generated source inside, and only when they are long dead."""
+    """Only this user's, only with a toolchain's file inside, and only when they are long dead."""
     with suppress(OSError):
-        for source in Path(tempfile.gettempdir()).glob("kernelyard-????????/kernels.*"):
+        for folder in Path(tempfile.gettempdir()).glob("kernelyard-????????"):
             with suppress(OSError):
-                status = source.parent.lstat()
-                if status.st_uid == os.geteuid() and status.st_mtime < time.time() - _STALE_SECONDS:
-                    shutil.rmtree(source.parent)
+                status = folder.lstat()
+                stale = status.st_uid == os.geteuid() and status.st_mtime < time.time() - _STALE_SECONDS
+                if stale and any((folder / mark).exists() for mark in _MARKS):
+                    shutil.rmtree(folder)

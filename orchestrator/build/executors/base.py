@@ -31,7 +31,7 @@ class Peers(Protocol):
     """The other builds on a cluster."""
 
     def claim(self, digests: list[str], age: float) -> tuple[list[str], list[bytes]]:
-        """The digests that are now this build's, and the results that others have posted in its `age` seconds."""
+        """The digests that are now this build's, and the results of builds that have run within its `age` seconds."""
 
     def post(self, digests: list[str], result: bytes) -> None:
         """Offers one result for some of this build's digests."""

@@ -73,7 +73,7 @@ class ChildLink:
         self._call("drop", index)
 
     def claim(self, digests: list[str], age: float) -> tuple[list[str], list[bytes]]:
-        """The digests that are now this build's, and the results that others have posted in its `age` seconds."""
+        """The digests that are now this build's, and the results of builds that have run within its `age` seconds."""
         return cast(tuple[list[str], list[bytes]], self._call("claim", digests, age))
 
     def post(self, digests: list[str], result: bytes) -> None:

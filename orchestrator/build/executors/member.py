@@ -23,7 +23,7 @@ class Member:
         self._renewed = 0.0
 
     def claim(self, digests: list[str], age: float) -> tuple[list[str], list[bytes]]:
-        """The digests that are now this build's, and the results that others have posted in its `age` seconds."""
+        """The digests that are now this build's, and the results of builds that have run within its `age` seconds."""
         born = time.monotonic() - age
         # The second try is for a board that retired just as it was found.
         while self._failures < 2:
@@ -60,7 +60,7 @@ class Member:
 def _find_or_start() -> Any:
     # The head need not have kernelyard, and is the one node that lasts as long as the cluster.
     ray.cloudpickle.register_pickle_by_value(board)  # type: ignore[no-untyped-call]
-    actor: Any = ray.remote(board.Board)
+    actor: Any = ray.remote(board.BoardActor)
     return actor.options(
         name="board-v1",
         namespace="kernelyard",
