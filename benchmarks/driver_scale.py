@@ -1,0 +1,122 @@
+"""Measures the driver's cost per kernel, and from it and recorded compile times projects builds on large clusters.
+
+    python benchmarks/driver_scale.py PATH... --target cpu
+    python benchmarks/driver_scale.py PATH... --target cuda:90
+
+Measured, on a real cold build of the inputs: the CPU time of the driver's thread, and each kernel's compile time.
+Projected: a build of `--kernels` drawn from those, cut into batches by the real scheduler, which sees only estimates.
+The model has one round, no network delay and no failures; the runtime library is taken as cached.
+"""
+
+import argparse
+import heapq
+import itertools
+import random
+import statistics
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kernelyard.backends.base import Artifact, Backend
+from kernelyard.backends.loops.kernel import Kernel
+from kernelyard.orchestrator.build.driver import Ledger, drive
+from kernelyard.orchestrator.build.job import Job, batches, longest_first
+from kernelyard.orchestrator.build.pipeline import build_paths
+from kernelyard.orchestrator.build.plan import Plan
+from kernelyard.orchestrator.build.setting import open_setting
+from kernelyard.orchestrator.config import Options
+from kernelyard.orchestrator.importers.files import read_sources
+from kernelyard.orchestrator.passes.split import split
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Seconds. The driver's are per kernel: before the first compile starts, while compiles run, and after the last."""
+
+    backend: Backend
+    compiles: dict[Kernel, float]
+    batch: float
+    before: float
+    during: float
+    after: float
+
+
+def one_input_per_kernel(paths: list[Path], options: Options) -> list[Path]:
+    """Inputs that only repeat a kernel would be charged to the few kernels that differ."""
+    with open_setting(options.model_copy(update={"read_only": True})) as setting:
+        sources = list(read_sources(paths))
+        plan = Plan(sources, setting.backend, split, strict=False)
+    return list({tuple(it.kernel.name for it in steps): sources[n].path for n, steps in plan.steps.items()}.values())
+
+
+def measure(paths: list[Path], options: Options) -> Measured:
+    """Build cold, and read the recorded compile times back from the cache."""
+    marks: list[tuple[int, float]] = []
+    start = time.thread_time()
+    summary = build_paths(paths, options, lambda done, total: marks.append((done, time.thread_time()))).summary
+    total = time.thread_time() - start
+    during = sum(now - then for (_, then), (done, now) in itertools.pairwise(marks) if done)
+    after = start + total - marks[-1][1]
+    with open_setting(options) as setting:
+        plan, ledger = Plan(list(read_sources(paths)), setting.backend, split, False), Ledger(lambda done, total: None)
+        drive(plan, setting.memo, None, ledger)
+    outcomes = {step.kernel: ledger.outcomes[step.kernel.name] for steps in plan.steps.values() for step in steps}
+    compiles = {kernel: outcome.seconds for kernel, outcome in outcomes.items() if isinstance(outcome, Artifact)}
+    job = Job(setting.backend, setting.memo.labels, (min(compiles, key=compiles.__getitem__),), setting.memo.limits)
+    # A batch's fixed cost is what a job of one kernel takes beyond that kernel's recorded time.
+    fixed = []
+    for _ in range(3):
+        start = time.perf_counter()
+        job()
+        fixed.append(time.perf_counter() - start - min(compiles.values()))
+    shares = (seconds / summary.unique for seconds in (total - during - after, during, after))
+    return Measured(setting.backend, compiles, max(0, statistics.median(fixed)), *shares)
+
+
+def project(measured: Measured, seconds: dict[Kernel, float], workers: int) -> float:
+    """From the first batch's start until the last result is stored. The driver stores one batch at a time."""
+    free, arrivals = [0.0] * workers, []
+    for group in longest_first(batches(list(seconds), measured.backend, workers), measured.backend):
+        end = heapq.heappop(free) + measured.batch + sum(seconds[kernel] for kernel in group)
+        heapq.heappush(free, end)
+        arrivals.append((end, len(group)))
+    clock = 0.0
+    for end, count in sorted(arrivals):
+        clock = max(clock, end) + count * measured.during
+    return clock
+
+
+def main() -> None:
+    """Print the measurements, then the projection."""
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("paths", type=Path, nargs="+")
+    parser.add_argument("--target", default="cpu")
+    parser.add_argument("--executor", choices=["local", "ray"], default="local")
+    parser.add_argument("--every", type=int, default=1, help="build only every Nth of the inputs that differ")
+    parser.add_argument("--kernels", type=int, default=10_000)
+    parser.add_argument("--workers", type=int, nargs="+", default=[8, 64, 512])
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        options = Options(target=arguments.target, cache_dir=Path(folder), executor=arguments.executor)
+        it = measure(one_input_per_kernel(arguments.paths, options)[:: arguments.every], options)
+    driver = it.before + it.during + it.after
+    print(f"MEASURED on {len(it.compiles):,} kernels for {arguments.target}")
+    print(f"  compile: {statistics.mean(it.compiles.values()) * 1e3:.1f} ms a kernel, {it.batch * 1e3:.0f} ms a batch")
+    parts = f"read, plan and look up {it.before * 1e3:.2f}, store {it.during * 1e3:.2f}, load {it.after * 1e3:.2f}"
+    print(f"  driver:  {driver * 1e3:.2f} ms a kernel ({parts}); its ceiling is {1 / driver:,.0f} kernels a second")
+
+    drawn = random.Random(0).choices(list(it.compiles), k=arguments.kernels)
+    seconds = {replace(kernel, variant=f"{kernel.variant} {n}"): it.compiles[kernel] for n, kernel in enumerate(drawn)}
+    serial = arguments.kernels * (it.before + it.after)
+    alone = project(it, seconds, 1)
+    print(f"PROJECTED, not measured, for {arguments.kernels:,} kernels; efficiency is against one worker")
+    print(f"{'workers':>9}{'compile phase':>16}{'efficiency':>12}{'whole build':>14}{'efficiency':>12}")
+    for workers in (1, *arguments.workers):
+        phase = project(it, seconds, workers)
+        of_phase, of_whole = alone / phase / workers, (alone + serial) / (phase + serial) / workers
+        print(f"{workers:9}{phase:14.1f} s{of_phase:12.0%}{phase + serial:12.1f} s{of_whole:12.0%}")
+
+
+if __name__ == "__main__":
+    main()
