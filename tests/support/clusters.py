@@ -10,41 +10,81 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 _HOST = """
 import json, os, pathlib, signal, sys
-from kernelyard.orchestrator.build.executors.private import start_cluster
+from kernelyard.orchestrator.build.executors.private import add_node, empty_cluster
 
-folder, nodes, variables = sys.argv[1:]
-os.environ.update(json.loads(variables))
-print(json.dumps(start_cluster(pathlib.Path(folder), [1] * int(nodes))), flush=True)
-sys.stdin.read()
+cluster, environment = empty_cluster(pathlib.Path(sys.argv[1]))
+common = dict(os.environ)
+for line in sys.stdin:
+    os.environ.clear()
+    os.environ.update(common | json.loads(line))
+    node = add_node(cluster, 1)
+    raylet = node.all_processes["raylet"][0].process.pid
+    print(json.dumps([node.node_id, raylet, environment | {"RAY_ADDRESS": cluster.address}]), flush=True)
 os.killpg(0, signal.SIGKILL)
 """
 
+PROMPT_HEALTH_CHECKS = {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "300"}
+
+
+class Node(NamedTuple):
+    """A Ray node. It dies with its raylet, as a machine would."""
+
+    id: str
+    raylet: int
+
+
+class Cluster:
+    """`environment` holds the variables needed to join, once there is a node."""
+
+    def __init__(self, host: subprocess.Popen[bytes]) -> None:
+        self.environment: dict[str, str] = {}
+        self.nodes: list[Node] = []
+        self._host = host
+
+    def add_node(self, variables: Mapping[str, str] | None = None) -> Node:
+        """Starts a one-CPU node, which alone sees `variables`. The first is the head."""
+        assert self._host.stdin and self._host.stdout
+        self._host.stdin.write(json.dumps(dict(variables or {})).encode() + b"\n")
+        self._host.stdin.flush()
+        name, raylet, self.environment = json.loads(self._host.stdout.readline())
+        self.nodes.append(Node(name, raylet))
+        return self.nodes[-1]
+
 
 @contextmanager
-def loopback_cluster(nodes: int, variables: Mapping[str, str] | None = None) -> Iterator[dict[str, str]]:
-    """Starts one-CPU nodes, which alone see `variables`, and yields the environment variables needed to join."""
+def growing_cluster() -> Iterator[Cluster]:
+    """A cluster with no node yet."""
     with (
         tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder,
         subprocess.Popen(
-            [sys.executable, "-P", "-c", _HOST, folder, str(nodes), json.dumps(dict(variables or {}))],
+            [sys.executable, "-P", "-c", _HOST, folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,
         ) as host,
     ):
         try:
-            assert host.stdout
-            yield json.loads(host.stdout.readline())
+            yield Cluster(host)
         finally:
             os.killpg(host.pid, signal.SIGKILL)
 
 
+@contextmanager
+def loopback_cluster(nodes: int, variables: Mapping[str, str] | None = None) -> Iterator[dict[str, str]]:
+    """Starts one-CPU nodes, which alone see `variables`, and yields the environment variables needed to join."""
+    with growing_cluster() as cluster:
+        for _ in range(nodes):
+            cluster.add_node(variables)
+        yield cluster.environment
+
+
 def wait_until(condition: Callable[[], object]) -> None:
     """Returns once the condition holds; fails if it never does."""
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 120
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)

@@ -12,11 +12,11 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from clusters import alive, hang, hung_pid, loopback_cluster, wait_until
+from clusters import PROMPT_HEALTH_CHECKS, alive, hang, hung_pid, loopback_cluster, wait_until
 
 from kernelyard.backends.errors import SetupError
 from kernelyard.backends.process import Limits, run
-from kernelyard.orchestrator.build.executors import Executor, Lost, child, distributed, open_executor
+from kernelyard.orchestrator.build.executors import Executor, Lost, child, distributed, flights, open_executor
 from kernelyard.orchestrator.build.executors.private import loopback_environment
 
 # Slow enough that one node cannot take them all.
@@ -27,6 +27,11 @@ NAPS = [partial(time.sleep, 0.2)] * 8
 def cluster() -> Iterator[dict[str, str]]:
     with loopback_cluster(2) as environment:
         yield environment
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_late(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(flights, "_LATE_SECONDS", 1000)
 
 
 @contextmanager
@@ -115,8 +120,7 @@ if "node:__internal_head__" not in here["Resources"]:
     os.kill(os.getppid(), signal.SIGKILL)
     time.sleep(300)
 """
-    prompt = {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "300"}
-    with loopback_cluster(2, prompt) as environment, joined(environment) as executor:
+    with loopback_cluster(2, PROMPT_HEALTH_CHECKS) as environment, joined(environment) as executor:
         results = list(executor.run([partial(exec, code, {})] * 8))
     assert sorted(done.index for done in results) == list(range(8))
     (lost,) = (done for done in results if isinstance(done.result, Lost))

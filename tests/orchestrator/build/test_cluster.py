@@ -1,0 +1,127 @@
+"""Whole builds on Ray."""
+
+import json
+import os
+import signal
+from collections.abc import Iterator
+
+import pytest
+from clusters import PROMPT_HEALTH_CHECKS, Cluster, alive, growing_cluster, wait_until
+from compilers import AWAIT_GO, Workshop
+
+from kernelyard.orchestrator.build.executors import flights
+
+# No node finishes a batch until both have begun one, so that one node cannot take them all.
+BOTH_BEGIN = 'touch "$here/$NODE"; until [ -e "$here/a" -a -e "$here/b" ]; do sleep 0.05; done'
+
+
+@pytest.fixture(scope="module")
+def two_nodes() -> Iterator[Cluster]:
+    with growing_cluster() as cluster:
+        for name in "ab":
+            cluster.add_node({"NODE": name})
+        yield cluster
+
+
+@pytest.fixture
+def cluster(two_nodes: Cluster, monkeypatch: pytest.MonkeyPatch) -> Cluster:
+    for name, value in two_nodes.environment.items():
+        monkeypatch.setenv(name, value)
+    return two_nodes
+
+
+def test_ray_gives_the_same_kernels_as_local_and_a_second_build_starts_nothing(shop: Workshop) -> None:
+    shop.hook("""[ $(wc -c < "$src") -gt 2500 ] && { echo 'error: too long'; exit 1; }""")
+    paths, other = shop.many(range(3)) + shop.many([3**50], length=40), shop.folder / "other"
+    on_ray = shop.json("build", *paths, "--executor", "ray", "--jobs", 2)
+    local = shop.json("build", *paths, "--executor", "local", "--cache-dir", other)
+    assert on_ray["splits"] > 0
+    assert on_ray == local | {"executor": "ray", "hosts": 1}
+    assert shop.json("explain", *paths) == shop.json("explain", *paths, "--cache-dir", other)
+
+    runs = shop.runs()
+    _, said = shop.run("verify", *paths, "--executor", "ray", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in said.splitlines()}
+    assert "numpy" in imported
+    assert not imported & {"ray", "fsspec", "kernelyard.orchestrator.build.executors.child"}
+    assert shop.runs() == runs
+
+
+def test_both_nodes_compile(shop: Workshop, cluster: Cluster) -> None:
+    shop.hook(BOTH_BEGIN)
+    summary = shop.build(shop.many(range(60)))
+    assert (summary.executor, summary.hosts, summary.compiled) == ("ray", 2, 60)
+
+
+def test_machines_that_share_only_the_cluster_compile_each_kernel_once(shop: Workshop, cluster: Cluster) -> None:
+    # Both CPUs are kept busy meanwhile, so that no batch is run again for being late.
+    shop.hook(AWAIT_GO)
+    paths = shop.many(range(100, 160))
+    first = shop.start("verify", *paths, "--cache-dir", "first")
+    wait_until(shop.runs)
+    others = [shop.start("verify", *paths[::step], "--cache-dir", f"other{step}") for step in (1, -1)]
+    for build in others:
+        shop.await_words(build, "waiting for another build")
+    shop.go()
+    assert [shop.finish(build)[0] for build in (first, *others)] == ["60 built, 60 run, 0 wrong\n"] * 3
+    assert list(shop.compiles().values()) == [1] * 60
+    assert all("60 cached, 0 compiled" in shop.said(build) for build in others)
+    assert shop.json("build", *paths, "--cache-dir", "other1", "--fail-on-miss")["hits"] == 60
+
+
+def test_a_dead_holder_on_another_machine_blocks_no_one(shop: Workshop, cluster: Cluster) -> None:
+    shop.hook('mkdir "$here/once" 2>/dev/null && sleep 300')
+    paths = shop.many([200])
+    holder = shop.start("build", *paths, "--cache-dir", "holder")
+    wait_until((shop.folder / "once").exists)
+    holder.kill()
+    assert shop.build(paths).compiled == 1
+
+
+def test_a_straggler_is_run_again_elsewhere_and_then_killed(
+    shop: Workshop, cluster: Cluster, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(flights, "_LATE_SECONDS", 1)
+    shop.hook('mkdir "$here/once" 2>/dev/null && { echo $$ > "$here/pid"; sleep 300; }')
+    summary = shop.build(shop.many([300]))
+    assert (summary.compiled, summary.failed, summary.splits) == (1, 0, 0)
+    assert list(shop.compiles().values()) == [2]
+    wait_until(lambda: not alive(int((shop.folder / "pid").read_text())))
+
+
+def test_a_node_with_another_compiler_is_named_and_not_used(
+    shop: Workshop, cluster: Cluster, caplog: pytest.LogCaptureFixture
+) -> None:
+    shop.hook("""[ "$NODE" = b ] && { touch "$here/go"; exec echo 'cc 99.1'; }""", on="query")
+    shop.hook(f'touch "$here/$NODE"; {AWAIT_GO}')
+    summary = shop.build(shop.many(range(400, 460)))
+    assert (summary.hosts, summary.compiled) == (1, 60)
+    assert not (shop.folder / "b").exists()
+    (warning,) = (record.getMessage() for record in caplog.records if "not using" in record.getMessage())
+    assert cluster.nodes[1].id in warning
+    assert "its compiler is cc 99.1" in warning
+
+
+def test_workers_of_another_release_store_nothing(shop: Workshop, cluster: Cluster) -> None:
+    # A driver's PYTHONPATH does not reach its workers, so here the driver is the odd one out.
+    _, said = shop.run("build", *shop.many([500]), env=shop.other_release(), status=1)
+    assert "no Ray node is fit" in said
+    assert "its generator is" in said
+    assert shop.json("stats")["bytes"] == 0
+
+
+def test_a_build_outlives_a_node_that_joins_and_is_killed_halfway(shop: Workshop) -> None:
+    # Node b finishes one batch and hangs in its next. Node a holds on to its first until b is dead.
+    shop.hook(f'[ $NODE = a ] && {AWAIT_GO}\n[ $NODE = b ] && ! mkdir "$here/once" && touch "$here/b" && sleep 300')
+    paths = shop.many(range(900))
+    with growing_cluster() as cluster:
+        cluster.add_node({"NODE": "a"} | PROMPT_HEALTH_CHECKS)
+        build = shop.start("build", *paths, "--json", env=cluster.environment)
+        wait_until(shop.runs)
+        doomed = cluster.add_node({"NODE": "b"})
+        wait_until((shop.folder / "b").exists)
+        os.kill(doomed.raylet, signal.SIGKILL)
+        shop.go()
+        summary = json.loads(shop.finish(build)[0])
+    assert (summary["hosts"], summary["compiled"], summary["failed"], summary["splits"]) == (2, 900, 0, 0)
+    assert shop.build(paths, fail_on_miss=True).hits == 900

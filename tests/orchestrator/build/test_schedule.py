@@ -1,0 +1,54 @@
+"""How work is cut up and ordered, and who gets it. No cluster is needed."""
+
+from dataclasses import replace
+
+from compilers import numbered
+from graphs import graph_of
+
+from kernelyard.backends import registry
+from kernelyard.backends.loops.lower import lower
+from kernelyard.orchestrator.build.executors.board import Board
+from kernelyard.orchestrator.build.executors.flights import Flights
+from kernelyard.orchestrator.build.job import batches, longest_first
+
+
+def test_batches_are_sized_by_cost_for_the_workers_and_go_longest_first() -> None:
+    backend = registry.find("cpu")
+    small, large = (lower(graph_of(numbered(0, length)).nodes[0])[0] for length in (1, 60))
+    kernels = [replace(kernel, variant=str(n)) for n in range(200) for kernel in (small, large)]
+    units = [*kernels, *backend.libraries(small)]
+    groups = longest_first(batches(units, backend, workers=16), backend)
+    costs = [sum(map(backend.estimate, group)) for group in groups]
+    assert sorted(unit.name for group in groups for unit in group) == sorted(unit.name for unit in units)
+    assert len(groups) == 17
+    assert costs == sorted(costs, reverse=True)
+    assert costs[1] - costs[-1] <= 2 * backend.estimate(large)
+
+
+def test_no_more_than_a_window_is_in_flight() -> None:
+    flights = Flights(5)
+    assert list(flights.depart(3)) == [0, 1, 2]
+    assert list(flights.depart(3)) == []
+    flights.land(1)
+    assert list(flights.depart(3)) == [3]
+
+
+def test_a_task_is_doubled_once_when_it_is_late_and_a_cpu_is_idle() -> None:
+    flights = Flights(2)
+    flights.running = dict.fromkeys(flights.depart(2), ("node", 0.0))
+    assert list(flights.double(cpus=2, now=1000)) == []
+    flights.land(0, finished_at=20)
+    assert list(flights.double(cpus=3, now=70)) == []
+    assert list(flights.double(cpus=3, now=90)) == [(~1, "node")]
+    flights.running[~1] = "other", 90.0
+    assert list(flights.double(cpus=3, now=1000)) == []
+
+
+def test_the_board_grants_a_digest_once_and_serves_only_builds_that_overlap() -> None:
+    board = Board()
+    assert board.claim("a", 0, ["x", "y"]) == (["x", "y"], [])
+    assert board.claim("b", 0, ["y", "z"]) == (["z"], [])
+    board.post("a", ["y"], b"result")
+    assert board.claim("b", 0, ["x", "y"]) == ([], [b"result"])
+    board.release("a")
+    assert board.claim("later", 0, ["x", "y", "z"]) == (["x", "y"], [])

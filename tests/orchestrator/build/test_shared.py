@@ -1,0 +1,231 @@
+"""Machines that share a folder or a bucket. The bucket is on a real MinIO server, on loopback."""
+
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import pytest
+from clusters import wait_until
+from compilers import HAS_EXP, Workshop, chain
+
+import kernelyard
+from kernelyard.cache.entry import seal, unseal
+from kernelyard.cache.parcel import blob_path
+from kernelyard.orchestrator.build.result import Summary
+
+SECRET = "sixteen characters"
+
+
+def client_options(port: int, password: str) -> dict[str, Any]:
+    endpoint = f"http://127.0.0.1:{port}"
+    return {
+        "key": "tester",
+        "secret": password,
+        "endpoint_url": endpoint,
+        "client_kwargs": {"region_name": "us-east-1"},
+    }
+
+
+@pytest.fixture(autouse=True)
+def _no_ambient_cloud(monkeypatch: pytest.MonkeyPatch) -> None:
+    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_")) or "proxy" in name.lower()]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+
+
+@pytest.fixture(scope="module")
+def minio(tmp_path_factory: pytest.TempPathFactory) -> Iterator[dict[str, Any]]:
+    pytest.importorskip("s3fs")
+    if not shutil.which("minio"):
+        pytest.skip("the S3 server `minio` is not on PATH; docs/shared-cache.md says how to get it")
+    folder, password = tmp_path_factory.mktemp("minio"), secrets.token_hex(16)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    environment = {"PATH": os.environ["PATH"], "HOME": str(folder)}
+    environment |= {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": password}
+    environment |= dict.fromkeys(("MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"), "off")
+
+    def ready() -> bool:
+        assert server.poll() is None, "minio has stopped"
+        with suppress(OSError):
+            connection = HTTPConnection("127.0.0.1", port, timeout=5)
+            connection.request("GET", "/minio/health/cluster")
+            return connection.getresponse().status == 200
+        return False
+
+    command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", str(folder / "data")]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as server:
+        try:
+            wait_until(ready)
+            yield client_options(port, password)
+        finally:
+            server.kill()
+
+
+@dataclass
+class Tier:
+    shop: Workshop
+    url: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.fs, self.root = fsspec.url_to_fs(self.url, use_listings_cache=False, **self.options)
+
+    def build(self, machine: str, paths: list[Path], **options: Any) -> Summary:
+        options = {"shared": self.url, "shared_options": self.options, "shared_timeout": 120} | options
+        return self.shop.build(paths, cache_dir=self.shop.folder / machine, **options)
+
+    def stats(self, machine: str) -> Any:
+        return kernelyard.stats(self.shop.folder / machine)
+
+    def files(self, kind: str) -> dict[str, bytes]:
+        found = self.fs.find(f"{self.root}/v1/{kind}")
+        return {path.removeprefix(f"{self.root}/"): self.fs.cat_file(path) for path in found}
+
+    def write(self, path: str, content: bytes) -> None:
+        self.fs.pipe_file(f"{self.root}/{path}", content)
+
+
+@pytest.fixture(params=["folder", "bucket"])
+def tier(request: pytest.FixtureRequest, shop: Workshop) -> Tier:
+    if request.param == "folder":
+        return Tier(shop, str(shop.folder / "shared [1]"))
+    bucket = secrets.token_hex(8)
+    tier = Tier(shop, f"s3://{bucket}/kernels", request.getfixturevalue("minio"))
+    tier.fs.mkdir(bucket)
+    return tier
+
+
+def test_a_second_machine_compiles_nothing_and_keeps_a_copy(shop: Workshop, tier: Tier) -> None:
+    shop.hook(f"""{HAS_EXP} && grep -q Tanh "$src" && {{ echo 'error: no'; exit 1; }}""")
+    paths = shop.many(range(20)) + shop.inputs(chain("Tanh", "Exp"))
+    first = tier.build("first", paths)
+    assert (first.compiled, first.failed) == (22, 1)
+    runs = shop.runs()
+    second = tier.build("second", paths)
+    assert (second.hits, second.compiled, second.failed, second.splits) == (22, 0, 0, 1)
+    assert tier.build("second", paths, shared=None).hits == 22
+    assert (shop.runs(), (shop.folder / "libraries").read_text()) == (runs, "\n")
+    assert tier.stats("second").shared_hits == 24
+
+
+def test_a_warm_machine_fills_the_tier_unless_that_is_read_only(shop: Workshop, tier: Tier) -> None:
+    paths = shop.many(range(3))
+    tier.build("first", paths, shared_read_only=True)
+    assert not tier.files("")
+    assert tier.build("first", paths).hits == 3
+    assert tier.build("second", paths, shared_read_only=True).hits == 3
+
+
+@pytest.mark.parametrize("kind", ["entry", "blob"])
+def test_damaged_files_are_counted_and_replaced(shop: Workshop, tier: Tier, kind: str) -> None:
+    paths = shop.many(range(3))
+    tier.build("first", paths)
+    for path, content in tier.files(kind).items():
+        tier.write(path, content[:-1])
+    assert tier.build("second", paths).compiled == 3
+    assert tier.stats("second").damaged == 4
+    assert tier.build("third", paths).hits == 3
+
+
+def test_with_a_secret_only_what_it_signed_is_used(shop: Workshop, tier: Tier) -> None:
+    paths = shop.many(range(2))
+    tier.build("unsigned", paths)
+    assert tier.build("other secret", paths, shared_secret=SECRET[::-1]).hits == 0
+    assert tier.build("signer", paths, shared_secret=SECRET).hits == 0
+    assert tier.stats("signer").unsigned == 3
+    assert tier.build("checker", paths, shared_secret=SECRET).hits == 2
+    assert tier.build("trusting", paths).hits == 2
+
+
+def test_a_signed_entry_cannot_be_pointed_at_other_code(shop: Workshop, tier: Tier) -> None:
+    paths = shop.many([0])
+    tier.build("signer", paths, shared_secret=SECRET)
+    tier.write(other := blob_path(b"other code"), b"other code")
+    for path, content in tier.files("entry").items():
+        signature, _, record = unseal(path, content).split(b"\n", 2)
+        tier.write(path, seal(path, b"\n".join([signature, other[-64:].encode(), record])))
+    assert tier.build("checker", paths, shared_secret=SECRET).hits == 0
+    assert tier.stats("checker").unsigned == 2
+
+
+def test_a_retried_failure_is_mended_for_everyone(shop: Workshop, tier: Tier) -> None:
+    paths = shop.inputs(chain("Tanh", "Exp"))
+    shop.hook(f"""{HAS_EXP} && grep -q Tanh "$src" && {{ echo 'error: no'; exit 1; }}""")
+    assert tier.build("first", paths).splits == 1
+    shop.hook("")
+    assert tier.build("second", paths, retry_failures=True).splits == 0
+    third = tier.build("third", paths)
+    assert (third.splits, third.hits) == (0, 1)
+
+
+def assert_one_warning(shop: Workshop, caplog: pytest.LogCaptureFixture, words: str, **options: Any) -> None:
+    paths = shop.many(range(3))
+    assert shop.build(paths, **options).compiled == 3
+    (warning,) = (record.getMessage() for record in caplog.records if record.name == "kernelyard.cache")
+    assert words in warning
+    assert (kernelyard.stats().shared_faults, shop.build(paths).hits) == (1, 3)
+
+
+def test_a_folder_that_refuses_writes_is_one_warning(shop: Workshop, caplog: pytest.LogCaptureFixture) -> None:
+    (shop.folder / "shared/v1").mkdir(parents=True)
+    (shop.folder / "shared/v1/tmp").touch()
+    assert_one_warning(shop, caplog, "Cannot write to the shared cache", shared=shop.folder / "shared")
+
+
+def test_an_unknown_scheme_is_one_warning_without_its_password(
+    shop: Workshop, caplog: pytest.LogCaptureFixture
+) -> None:
+    assert_one_warning(shop, caplog, "cache nosuch://127.0.0.1/x", shared="nosuch://me:password@127.0.0.1/x")
+
+
+@pytest.mark.parametrize("state", ["down", "silent"])
+def test_a_server_that_is_down_or_slow_is_one_warning(
+    shop: Workshop, caplog: pytest.LogCaptureFixture, state: str
+) -> None:
+    pytest.importorskip("s3fs")
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        if state == "silent":
+            server.listen()
+        options = client_options(server.getsockname()[1], "unused")
+        options["config_kwargs"] = {"retries": {"total_max_attempts": 1}}
+        assert_one_warning(shop, caplog, "Cannot read", shared="s3://bucket", shared_options=options, shared_timeout=1)
+
+
+def test_a_wrong_password_is_one_warning(
+    shop: Workshop, minio: dict[str, Any], caplog: pytest.LogCaptureFixture
+) -> None:
+    assert_one_warning(shop, caplog, "Cannot read", shared="s3://bucket", shared_options=minio | {"secret": "wrong"})
+
+
+def test_a_stuck_folder_does_not_keep_the_command_from_ending(shop: Workshop) -> None:
+    paths, shared = shop.many([0]), shop.folder / "shared"
+    shop.build(paths, cache_dir=shop.folder / "first", shared=shared)
+    for file in shared.glob("v1/entry/*/*"):
+        file.unlink()
+        os.mkfifo(file)  # opening it blocks, as on a mount whose server has gone
+    _, said = shop.run("verify", *paths, "--shared", shared, env={"KERNELYARD_SHARED_TIMEOUT": "0.5"})
+    assert said.count("warning") == said.count("no answer in 0.5 s") == 1
+
+
+def test_old_half_written_files_are_swept(shop: Workshop) -> None:
+    scratch = shop.folder / "shared/v1/tmp"
+    scratch.mkdir(parents=True)
+    for name, age in {"old": 10**5, "new": 0}.items():
+        (scratch / name).touch()
+        os.utime(scratch / name, (time.time() - age,) * 2)
+    shop.build(shop.many([0]), shared=shop.folder / "shared")
+    assert [path.name for path in scratch.iterdir()] == ["new"]
