@@ -41,20 +41,20 @@ def write(graph: Graph, name: str, process: str) -> dict[str, Any]:
             "output_desc": [described(output) | {"name": "output_0"}],
         }
 
+    outputs, spoken_for = _outputs(graph)
     targets = {new: old for old, new in graph.updates.items()}
     ops = [
         operation(
-            Restated("Assign", (targets[op.output], op.inputs[0]), {}) if op.output in targets else _in_mindspore(op),
-            op.output,
+            Restated(
+                "Assign", (targets[op.output], op.inputs[0]), {"fake_output": True} if op.output in spoken_for else {}
+            ),
+            spoken_for.get(op.output, op.output),
         )
+        if op.output in targets
+        else operation(_in_mindspore(op), op.output)
         for op in graph.ops
+        if op.output not in graph.outputs or op.output in outputs
     ]
-    copied = {
-        op.output: op.inputs[0] for op in graph.ops if op.name == "Reshape" and op.inputs[0].shape == op.output.shape
-    }
-    assigned = {copied[new]: new for new in targets if new in copied}
-    outputs = [assigned.pop(copied.get(y, y), y) for y in graph.outputs]
-    dropped = {names[y] for y in graph.outputs if y in copied} - {names[y] for y in outputs}
     return {
         "composite": True,
         "composite_graph": "",
@@ -63,10 +63,23 @@ def write(graph: Graph, name: str, process: str) -> dict[str, Any]:
         "platform": "AKG",
         "process": process,
         "input_desc": [[described(x)] for x in graph.inputs],
-        "op_desc": [op for op in ops if op["output_desc"][0]["tensor_name"] not in dropped],
+        "op_desc": ops,
         "output_desc": [*map(described, outputs)],
         **({"symbol_calc_expr": {name: repr(size) for size, name in symbols.items()}} if symbols else {}),
     }
+
+
+def _outputs(graph: Graph) -> tuple[list[Tensor], dict[Tensor, Tensor]]:
+    """The outputs to declare, and for some updates the placeholder that their `Assign` yields."""
+    read = {x for op in graph.ops for x in op.inputs}
+    copied = {op.output: op.inputs[0] for op in graph.ops if op.name == "Reshape" and op.output not in read}
+    assigned = {copied[new]: new for new in graph.updates.values() if new in copied}
+    outputs = [
+        assigned.pop(copied[y]) if copied.get(y) in assigned and y.shape == assigned[copied[y]].shape else y
+        for y in graph.outputs
+    ]
+    spare = (new for new in graph.updates.values() if new not in outputs)
+    return outputs, dict(zip(spare, (y for y in graph.outputs if y in graph.placeholders), strict=False))
 
 
 def _in_mindspore(op: Op) -> Restated:

@@ -32,6 +32,7 @@ class Rules:
     recompute: bool = True
     horizontal: bool = True
     pack: bool = True
+    """Whether a kernel may gather groups that share no loop."""
     reduce_depth: int = -1
     """The most ops before a reduction; negative for any number."""
 
@@ -92,7 +93,7 @@ class _Search:
             group = grouping.start(number)
             for follower in followers[:_MOST_TRIALS]:
                 if self._reads(follower, number):
-                    group = self._merged(group, follower, one_loop=not self._rules.recompute) or group
+                    group = self._merged(group, follower) or group
 
     def fuse_siblings(self) -> None:
         homes = self.grouping.homes
@@ -108,7 +109,7 @@ class _Search:
         apart: list[Group] = []
         for group in groups:
             for place in reversed(range(len(apart))[-_MOST_SIBLINGS:]):
-                if merged := self._merged(apart[place], group, one_loop=False):
+                if merged := self._merged(apart[place], group):
                     apart[place] = merged
                     break
             else:
@@ -175,8 +176,8 @@ class _Search:
             )
         )
 
-    def _merged(self, a: Group, b: Group, one_loop: bool) -> Group | None:
-        """Merge two groups if that is allowed and no slower. With `one_loop` they must come to share a nest."""
+    def _merged(self, a: Group, b: Group) -> Group | None:
+        """Merge two groups if that is allowed and no slower."""
         if (
             a.weight + b.weight > self._rules.most_ops
             or not (union := self.grouping.union(a, b))
@@ -186,7 +187,7 @@ class _Search:
         first, second, both = self._cost(a), self._cost(b), self._cost(union)
         if both.barriers > first.barriers + second.barriers or both.seconds > first.seconds + second.seconds:
             return None
-        if one_loop and both.nests >= first.nests + second.nests > max(first.nests, second.nests):
+        if not self._rules.pack and both.nests >= first.nests + second.nests > max(first.nests, second.nests):
             return None
         self.grouping.adopt(union)
         return union
