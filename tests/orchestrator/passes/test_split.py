@@ -86,6 +86,7 @@ def programs(request):
     sources = [Source(Path(name), graph_json.read(document)) for name, document in DOCUMENTS.items()]
     plan, outcomes = Plan(sources, backend, anywhere, strict=True), {}
     while steps := plan.unbuilt():
+        outcomes |= {it.name: Artifact("", 0, b"") for step in steps for it in backend.libraries(step.kernel)}
         for kernel in (step.kernel for step in steps if step.kernel.name not in outcomes):
             if not kernel.basic and chance.random() < request.param:
                 outcomes[kernel.name] = Rejected("at random")
