@@ -5,7 +5,6 @@ import random
 
 import numpy as np
 import pytest
-from cases import CASES
 from graphs import graph_of
 from numpy.testing import assert_array_equal
 
@@ -43,9 +42,10 @@ def test_nodes_and_ops_may_come_in_any_order(build_graphs):
         assert (y.tolist(), hidden.tolist()) == ([[3, 2]], [[4, -5]])
 
 
-def test_the_schema_lists_the_ops_that_the_cases_use():
-    listed = graph_json.GraphFile.model_json_schema()["$defs"]["Operation"]["properties"]["op"]["enum"]
-    assert {op["op"] for case in CASES.values() for node in case["nodes"] for op in node["ops"]} <= set(listed)
+def test_the_schema_describes_a_hand_written_file():
+    schema = graph_json.GraphFile.model_json_schema()
+    assert set(schema["required"]) <= LAYER.keys() <= schema["properties"].keys()
+    assert set(schema["$defs"]["Operation"]["required"]) == {"op", "inputs", "output"}
 
 
 @pytest.mark.parametrize(
