@@ -6,14 +6,17 @@ Its memory is a file that the parent maps too, so an address arrives as an offse
 import json
 import mmap
 import os
+import shutil
 import sys
 import tempfile
+import threading
+import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton.runtime.interpreter import TensorHandle
+from triton.runtime.interpreter import InterpreterOptions, TensorHandle, interpreter_builder
 
 from kernelyard.backends.triton.entries import import_entry
 
@@ -38,12 +41,35 @@ def _run(calls: list[Any], base: int, entries: dict[str, Any], folder: str) -> N
         entries[source][(programs,)](*(_argument(its, word, base) for its, word in zip(types, words, strict=True)))
 
 
+def _adjust_interpreter() -> None:
+    # Outside Triton's debug mode these checks report nothing, yet take most of the time.
+    interpreter_builder.options = InterpreterOptions(sanitize_overflow=False)
+    binary_op = interpreter_builder.binary_op
+
+    def typed_binary_op(left: Any, right: Any, op: Any) -> Any:
+        """The interpreter gives a comparison its operands' type, so that one of scalars cannot then join a mask."""
+        result = binary_op(left, right, op)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+    interpreter_builder.binary_op = typed_binary_op
+
+
+def _end_with(parent: int, folder: str) -> None:
+    """A long call would otherwise run on after its caller was killed."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
 def main() -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     np.seterr(all="ignore")
+    _adjust_interpreter()
     entries: dict[str, Any] = {}
     with tempfile.TemporaryDirectory(prefix="kernelyard-") as folder:
+        threading.Thread(target=_end_with, args=(os.getppid(), folder), daemon=True).start()
         for line in sys.stdin:
             memory = np.frombuffer(mmap.mmap(int(sys.argv[1]), 0), np.uint8)
             try:

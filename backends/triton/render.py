@@ -72,9 +72,9 @@ def render(kernel: Kernel, tilings: Sequence[Tiling]) -> Source:
             continue
         function = f"nest{number}" + f"_stage{stage}" * (len(written[number]) > 1)
         functions.append(_function(function, ["program", *own], lines))
-        after = f"(program >= end{place - 1}) & " if place else ""
+        own_range = f"(program >= end{place - 1}) & (program < end{place})" if place else "program < end0"
         counted = f"program - end{place - 1}" if place else "program"
-        entry += [f"if {after}(program < end{place}):", *_wrapped(f"    {function}", [counted, *passed], "")]
+        entry += [f"if {own_range}:", *_wrapped(f"    {function}", [counted, *passed], "")]
     if len(order) > 1:
         parameters |= dict.fromkeys(["first", *(f"end{place}" for place in range(len(order)))], Parameter("i32"))
     heading = f"# {' '.join(kernel.ops) or 'Copy'}\n{_IMPORTS}"

@@ -114,8 +114,9 @@ def _reducing(nest: Nest, bound: NestBinding) -> tuple[Mode, list[int]]:
         _grow(blocks, [kept], limits, _PLAIN)
         return "whole", blocks
     blocks[reduced[0]] = 2
-    _grow(blocks, [reduced, kept] if not static and not dense else [reduced], limits, _LOOPED)
-    _grow(blocks, [kept], limits, _LOOPED)
+    # Rows of unknown length may be short, so a tile takes several.
+    _grow(blocks, [reduced], limits, _LOOPED if static or dense else _LOOPED // 4)
+    _grow(blocks, [[*kept, *reduced]], limits, _LOOPED)
     programs, steps = (
         math.prod(ceil_div(_guess(bound.sizes[axis]), blocks[axis]) for axis in axes) for axes in (kept, reduced)
     )
@@ -129,7 +130,7 @@ def _dot_blocks(dtype: str, geometry: Geometry) -> list[int]:
     sizes = (geometry.rows, geometry.columns)
     if _guess(geometry.batch) * math.prod(ceil_div(_guess(size), side) for size in sizes) < _ENOUGH_PROGRAMS // 2:
         side = 64
-    most = (side, side, deepest)
+    most = (side * 2 if _guess(geometry.columns) <= side // 4 else side, side, deepest)
     return [min(max(_power_above(n), LEAST_DOT), top) for n, top in zip((*sizes, geometry.depth), most, strict=True)]
 
 

@@ -23,7 +23,7 @@ from kernelyard.backends.triton.targets import Target
 from kernelyard.backends.triton.tiling import to_label
 
 # A fused multiply-add would round differently from NumPy, and libdevice would flush denormals.
-OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
 
 _ADVICE = "install it with: pip install 'kernelyard[gpu]'"
 _START_SECONDS = 120
