@@ -1,0 +1,215 @@
+"""Checks kernelyard's kernels on this machine's NVIDIA GPU, then races them against Inductor and a device copy.
+
+    python benchmarks/gpu.py [PATH...] [--every N]
+
+Without paths it uses its own graphs. "GPU" is the time of one call among many that a CUDA graph replays; "call" is the
+wall time of one call from Python. "copy" moves as many bytes as the graph's inputs, outputs and updates hold.
+It needs a CUDA build of PyTorch, and exits with 1 if any result is wrong.
+"""
+
+import argparse
+import json
+import math
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import kernelyard
+from kernelyard.backends.ir.dimensions import dimension_names, shape_at
+from kernelyard.backends.ir.dtypes import ITEMSIZE
+from kernelyard.backends.ir.graph import Graph, Tensor
+from kernelyard.backends.ir.ops import Kind
+from kernelyard.orchestrator.runtime.program import Program
+from kernelyard.orchestrator.runtime.verify import random_arguments, verify
+
+# Smaller kernels are timed mostly in the GPU's cache, or by their launch.
+LARGE_BYTES = 2**27
+CALLS, REPLAYS = 10, 5
+
+_SAME_NAME = "Add Sub Mul Pow Maximum Minimum Neg Abs Sqrt Rsqrt Reciprocal Exp Expm1 Log Tanh Erf Sin Cos Asin ACos"
+_SAME_NAME += " Asinh Acosh Atan2 Floor Round Greater Less IsInf IsNan"
+IN_TORCH: dict[str, Callable[..., Any]] = {
+    **{name: getattr(torch, name.lower()) for name in _SAME_NAME.split()},
+    "Div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
+    "GreaterEqual": torch.ge,
+    "LessEqual": torch.le,
+    "Equal": torch.eq,
+    "NotEqual": torch.ne,
+    "LogicalAnd": torch.logical_and,
+    "LogicalOr": torch.logical_or,
+    "LogicalNot": torch.logical_not,
+    "Select": torch.where,
+    "Cast": lambda x, dtype: x,
+    "Reshape": lambda x, shape: x.reshape(shape),
+    "BroadcastTo": lambda x, shape: x.expand(shape),
+    "Transpose": lambda x, perm: x.permute(perm),
+    "Concat": lambda *parts, axis: torch.cat(parts, axis),
+    "ReduceSum": lambda x, axes, keep_dims: x.sum(axes, keep_dims) if axes else x,
+    "ReduceMax": lambda x, axes, keep_dims: x.amax(axes, keep_dims) if axes else x,
+    "ReduceMin": lambda x, axes, keep_dims: x.amin(axes, keep_dims) if axes else x,
+    "ReduceAny": lambda x, axes, keep_dims: x.any(axes, keep_dims) if axes else x,
+    "MatMul": lambda a, b, transpose_a, transpose_b, **_: (a.mT if transpose_a else a) @ (b.mT if transpose_b else b),
+}
+
+
+class Times(NamedTuple):
+    """Seconds per call."""
+
+    gpu: float
+    call: float
+
+
+class Race(NamedTuple):
+    ours: Times
+    inductor: Times
+    copy: Times
+    large_elementwise: bool
+
+
+def own_graphs() -> dict[str, Any]:
+    """Graph JSON for the kinds of kernel that training and inference spend their time in."""
+
+    def graph(dtype: str, shapes: list[list[int]], *ops: tuple[str, list[Any], dict[str, Any]]) -> dict[str, Any]:
+        inputs = [{"name": name, "dtype": dtype, "shape": shape} for name, shape in zip("xyz", shapes, strict=False)]
+        steps = [{"op": op, "inputs": given, "output": f"t{n}", **more} for n, (op, given, more) in enumerate(ops)]
+        return {"inputs": inputs, "outputs": [steps[-1]["output"]], "nodes": [{"name": "node", "ops": steps}]}
+
+    big, rows = [16384, 2048], {"axis": 1, "keep_dims": True}
+    softmax = [("ReduceMax", ["x"], rows), ("Sub", ["x", "t0"], {}), ("Exp", ["t1"], {}), ("ReduceSum", ["t2"], rows)]
+    return {
+        "axpy": graph("float32", [big, big], ("Mul", ["x", 0.9], {}), ("Add", ["t0", "y"], {})),
+        "axpy_small": graph("float32", [[4096], [4096]], ("Mul", ["x", 0.9], {}), ("Add", ["t0", "y"], {})),
+        "bias_tanh_half": graph("float16", [big, big[1:]], ("Add", ["x", "y"], {}), ("Tanh", ["t0"], {})),
+        "softmax": graph("float32", [big], *softmax, ("Div", ["t2", "t3"], {})),
+        "column_sums": graph("float32", [big], ("ReduceSum", ["x"], {"axis": 0})),
+        "norm": graph("float32", [big], ("Mul", ["x", "x"], {}), ("ReduceSum", ["t0"], {}), ("Sqrt", ["t1"], {})),
+        "transpose": graph("float32", [big], ("Transpose", ["x"], {"perm": [1, 0]})),
+        "linear_relu_half": graph(
+            "float16",
+            [[2048, 1024], [1024, 4096], [4096]],
+            ("MatMul", ["x", "y"], {}),
+            ("Add", ["t0", "z"], {}),
+            ("Maximum", ["t1", 0.0], {}),
+        ),
+    }
+
+
+def can_race(graph: Graph) -> bool:
+    """Whether the graph has fixed sizes, an input to say which device it is on, and only ops in `IN_TORCH`."""
+    known = all(op.name in IN_TORCH and not op.attributes.get("panel") for op in graph.ops)
+    return known and bool(graph.inputs) and not dimension_names(graph)
+
+
+def in_torch(graph: Graph, arguments: Sequence[torch.Tensor]) -> torch.fx.GraphModule:
+    """The same work as an ATen graph: fresh dense outputs, and updates in place."""
+
+    def function(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        values = dict(zip(graph.inputs, inputs, strict=True))
+
+        def value(tensor: Tensor) -> torch.Tensor:
+            if tensor.value is None:
+                return values[tensor]
+            where = {"dtype": getattr(torch, tensor.dtype), "device": inputs[0].device}
+            data = tensor.value.tolist()
+            return torch.full(tensor.shape, data, **where) if tensor.is_scalar else torch.tensor(data, **where)
+
+        for op in graph.ops:
+            result = IN_TORCH[op.name](*map(value, op.inputs), **op.attributes)
+            values[op.output] = result.to(getattr(torch, op.output.dtype))
+        made = [x for x in (*graph.outputs, *graph.updates.values()) if x not in graph.placeholders]
+        fresh = {x: values[x].clone(memory_format=torch.contiguous_format) for x in made}
+        for old, new in graph.updates.items():
+            values[old].copy_(fresh[new].reshape(old.shape))
+        return [fresh[x] for x in graph.outputs if x in fresh]
+
+    return make_fx(function)(*(argument.clone() for argument in arguments))
+
+
+def timed(call: Callable[[], object]) -> Times:
+    """The best of several rounds, after a call that compiles or loads."""
+    call()
+    with torch.cuda.graph(replay := torch.cuda.CUDAGraph()):
+        for _ in range(CALLS):
+            call()
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    on_gpu = on_host = math.inf
+    for _ in range(REPLAYS):
+        start.record()
+        replay.replay()
+        end.record()
+        torch.cuda.synchronize()
+        on_gpu = min(on_gpu, start.elapsed_time(end) / 1000)
+        began = time.perf_counter()
+        for _ in range(CALLS):
+            call()
+        torch.cuda.synchronize()
+        on_host = min(on_host, time.perf_counter() - began)
+    return Times(on_gpu / CALLS, on_host / CALLS)
+
+
+def race(program: Program) -> Race:
+    """Time one program, Inductor's version of it, and the copy."""
+    graph = program._graph
+    arguments = [torch.from_numpy(array).cuda() for array in random_arguments(graph, {}, signed=False)]
+    tensors = [x for x in (*graph.inputs, *graph.outputs, *graph.updates) if x not in graph.placeholders]
+    moved = sum(math.prod(shape_at(x, {})) * ITEMSIZE[x.dtype] for x in tensors)
+    source, target = (torch.ones(moved // 8 + 1, device="cuda") for _ in range(2))
+    torch.compiler.reset()
+    inductor = torch.compile(in_torch(graph, arguments), fullgraph=True, dynamic=False)
+    calls = (partial(program, *arguments), partial(inductor, *arguments), partial(target.copy_, source))
+    elementwise = all(op.kind is Kind.ELEMENTWISE or op.name in ("Reshape", "BroadcastTo") for op in graph.ops)
+    return Race(*map(timed, calls), elementwise and moved >= LARGE_BYTES)
+
+
+def report(races: Sequence[Race]) -> None:
+    """Geometric means. A ratio above 1 has kernelyard ahead."""
+    for clock in Times._fields if races else ():
+        ratio = geometric_mean(getattr(it.inductor, clock) / getattr(it.ours, clock) for it in races)
+        print(f"Inductor's {clock} time over ours: {ratio:.2f} on {len(races)} graphs")
+    if large := [it.copy.gpu / it.ours.gpu for it in races if it.large_elementwise]:
+        print(
+            f"large elementwise kernels: {geometric_mean(large):.0%} of copy bandwidth on {len(large)}; the goal is 85%"
+        )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("paths", nargs="*", type=Path, help="descriptions, graph files or folders")
+    parser.add_argument("--every", type=int, default=1, help="race every Nth graph; all are verified")
+    parser.add_argument("--max-elements", type=int, default=2**25, help="larger graphs are not verified or raced")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.exit(2, "This needs an NVIDIA GPU and a CUDA build of PyTorch.\n")
+    with tempfile.TemporaryDirectory() as folder:
+        for name, document in ({} if options.paths else own_graphs()).items():
+            Path(folder, f"{name}.json").write_text(json.dumps(document))
+        programs = [it for it in kernelyard.build(options.paths or folder, target="cuda").programs if it]
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+
+    verdicts = {program: verify(program, options.max_elements) for program in programs}
+    wrong = [verdict for verdict in verdicts.values() if verdict.fault]
+    for verdict in wrong:
+        print(f"{verdict.path}: {verdict.fault}")
+    print(f"{len(programs)} built, {sum(not it.skipped for it in verdicts.values())} run, {len(wrong)} wrong")
+
+    races = []
+    print(f"{'GPU microseconds':48} {'kernelyard':>10} {'Inductor':>10} {'copy':>10}")
+    right = [program for program, verdict in verdicts.items() if not verdict.fault and not verdict.skipped]
+    for program in [program for program in right if can_race(program._graph)][:: options.every]:
+        races.append(result := race(program))
+        times = (result.ours, result.inductor, result.copy)
+        print(f"{Path(verdicts[program].path).stem:48.48}", *(f"{it.gpu * 1e6:10.1f}" for it in times), flush=True)
+    report(races)
+    return 1 if wrong else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,263 @@
+"""A stand-in for libcuda, which the real cuda-bindings calls. It runs kernels in Triton's interpreter.
+
+It shows that the calls are well formed and well ordered. It cannot show that a GPU accepts them.
+"""
+
+import ctypes
+import gc
+import inspect
+import subprocess
+import traceback
+from collections import defaultdict
+from ctypes import c_char_p, c_int, c_uint64
+
+import numpy as np
+import pytest
+
+from kernelyard.backends.triton import driver
+from kernelyard.backends.triton.binary import Binary
+from kernelyard.backends.triton.interpreter import Interpreter
+
+SHIM = """
+void *(*find)(const char *);
+int cuGetProcAddress_v2(const char *name, void **function) { *function = find(name); return 0; }
+"""
+NO_DEVICE, CONTEXT, POOL, MEMORY = 100, 11, 12, 2**24
+
+
+def put(address, value, kind=c_uint64):
+    kind.from_address(address).value = value
+
+
+class FakeCuda:
+    """A stream does its work only when it is synchronised, so a missing wait gives a wrong result.
+
+    A parameter is 64 bits wide unless its annotation says otherwise.
+    """
+
+    def __init__(self, interpreter):
+        self.interpreter, self.memory = interpreter, interpreter.memory(MEMORY)
+        self.memory[:] = 0xFF
+        self.base, self.used, self.capability, self.failing = self.memory.ctypes.data, 0, 90, {}
+        self.log, self.faults, self.contexts, self.live = [], [], [], set()
+        self.binaries, self.objects, self.opted_in = {}, {}, {}
+        self.queues, self.captures = defaultdict(list), {}
+
+    def allocate(self, size):
+        address, self.used = self.base + self.used, self.used + -(-size // 256) * 256 + 256
+        assert self.used < MEMORY
+        return address
+
+    def array(self, shape, dtype, skew=0):
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        return self.memory[self.allocate(size) - self.base + skew :][:size].view(dtype).reshape(shape)
+
+    def synchronise(self, stream):
+        for work in self.queues.pop(stream, []):
+            work()
+
+    def _new(self, out, thing):
+        assert self.contexts
+        self.objects[handle := 1000 + len(self.objects)] = thing
+        put(out, handle)
+
+    def _queue(self, stream, work):
+        assert self.contexts
+        self.captures.get(stream, self.queues[stream]).append(work)
+
+    def _copy(self, to, source, size, stream, *on_device):
+        assert all(self.base <= address <= self.base + self.used - size for address in on_device)
+        self._queue(stream, lambda: ctypes.memmove(to, source, size))
+
+    def cuInit(self, flags: c_int):
+        assert flags == 0
+
+    def cuDeviceGet(self, out, ordinal: c_int):
+        put(out, ordinal, c_int)
+
+    def cuDeviceGetAttribute(self, out, attribute: c_int, device: c_int):
+        put(out, {75: self.capability // 10, 76: self.capability % 10}[attribute], c_int)
+
+    def cuDevicePrimaryCtxRetain(self, out, device: c_int):
+        put(out, CONTEXT)
+
+    def cuCtxGetCurrent(self, out):
+        put(out, self.contexts[-1] if self.contexts else 0)
+
+    def cuCtxGetDevice(self, out):
+        put(out, 0, c_int)
+
+    def cuCtxPushCurrent(self, context):
+        assert context == CONTEXT
+        self.contexts.append(context)
+
+    def cuCtxPopCurrent(self, out):
+        put(out, self.contexts.pop())
+
+    def cuCtxSynchronize(self):
+        for stream in list(self.queues):
+            self.synchronise(stream)
+
+    def cuMemPoolCreate(self, out, properties):
+        assert list((c_int * 4).from_address(properties)) == [1, 0, 1, 0]  # pinned, unshared, on device 0
+        put(out, POOL)
+
+    def cuMemPoolSetAttribute(self, pool, attribute: c_int, value):
+        assert (pool, attribute) == (POOL, 4)
+        assert c_uint64.from_address(value).value > 0
+
+    def cuMemAlloc(self, out, size):
+        assert size
+        put(out, self.allocate(size))
+
+    def cuMemFree(self, address):
+        pass
+
+    def cuMemAllocFromPoolAsync(self, out, size, pool, stream):
+        assert pool == POOL
+        self.live.add(address := self.allocate(size))
+        put(out, address)
+
+    def cuMemFreeAsync(self, address, stream):
+        self.live.remove(address)
+
+    def cuMemcpyHtoDAsync(self, to, source, size, stream):
+        self._copy(to, ctypes.string_at(source, size), size, stream, to)
+
+    def cuMemcpyDtoHAsync(self, to, source, size, stream):
+        self._copy(to, source, size, stream, source)
+
+    def cuMemcpyDtoDAsync(self, to, source, size, stream):
+        self._copy(to, source, size, stream, to, source)
+
+    def cuStreamCreate(self, out, flags: c_int):
+        assert flags == 1
+        self._new(out, "stream")
+
+    def cuStreamDestroy(self, stream):
+        pass
+
+    def cuStreamSynchronize(self, stream):
+        self.synchronise(stream)
+
+    def cuStreamIsCapturing(self, stream, out):
+        put(out, stream in self.captures, c_int)
+
+    def cuStreamBeginCapture(self, stream, mode: c_int):
+        assert self.objects[stream] == "stream"
+        assert stream not in self.captures
+        self.captures[stream] = []
+
+    def cuStreamEndCapture(self, stream, out):
+        self._new(out, self.captures.pop(stream))
+
+    def cuGraphInstantiateWithFlags(self, out, graph, flags):
+        self._new(out, list(self.objects[graph]))
+
+    def cuGraphExecUpdate(self, instance, graph, out):
+        assert len(self.objects[instance]) == len(self.objects[graph])
+        self.objects[instance] = list(self.objects[graph])
+
+    def cuGraphDestroy(self, graph):
+        self.objects[graph] = None
+
+    cuGraphExecDestroy = cuGraphDestroy
+
+    def cuGraphLaunch(self, instance, stream):
+        assert stream not in self.captures
+        for work in self.objects[instance]:
+            self._queue(stream, work)
+
+    def cuModuleLoadData(self, out, image):
+        self._new(out, image)
+
+    def cuModuleGetFunction(self, out, module, name: c_char_p):
+        binary = self.binaries[name.decode()]
+        assert ctypes.string_at(self.objects[module], len(binary.image)) == binary.image
+        assert name + b"\0" in binary.image
+        self._new(out, binary)
+
+    def cuFuncSetAttribute(self, function, attribute: c_int, value: c_int):
+        assert attribute == 8
+        self.opted_in[function] = value
+
+    def cuLaunchKernel(
+        self, function, x: c_int, y: c_int, z: c_int, bx: c_int, by: c_int, bz: c_int, shared: c_int, stream, at, extra
+    ):
+        binary = self.objects[function]
+        assert (x > 0, y, z, bx, by, bz, shared, extra) == (True, 1, 1, binary.threads, 1, 1, binary.shared, 0)
+        assert shared <= self.opted_in.get(function, 48 * 1024)
+        *cells, first_hidden, second_hidden = (c_uint64 * (len(binary.signature) + 2)).from_address(at)
+        assert ctypes.string_at(first_hidden, 8) == ctypes.string_at(second_hidden, 8) == bytes(8)
+        words = []
+        for cell, kind in zip(cells, binary.signature.values(), strict=True):
+            size = 8 if kind[0] == "*" else int(kind.lstrip("fpiu")) // 8
+            words.append(
+                (int.from_bytes(ctypes.string_at(cell, size), "little") - self.base * (kind[0] == "*")) % 2**64
+            )
+        self._queue(stream, lambda: self.interpreter.run([(binary, x, words)]))
+
+
+class Library:
+    """A process cannot unload the shim, so between tests it reports that there is no GPU."""
+
+    def __init__(self, folder):
+        path = folder / "libcuda.so.1"
+        command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", path]
+        subprocess.run(command, input=SHIM, text=True, check=True)
+        self.fake, self.interpreter = None, Interpreter()
+        self._entries = {name.encode(): self._entry(name) for name in vars(FakeCuda) if name.startswith("cu")}
+        self._find = ctypes.CFUNCTYPE(ctypes.c_void_p, c_char_p)(
+            lambda name: ctypes.cast(self._entries.get(name), ctypes.c_void_p).value
+        )
+        ctypes.c_void_p.in_dll(ctypes.CDLL(path), "find").value = ctypes.cast(self._find, ctypes.c_void_p).value
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # cuda-bindings keeps the callbacks' addresses for good
+
+    def _entry(self, name):
+        def call(*arguments):
+            if not (fake := self.fake):
+                return NO_DEVICE
+            fake.log.append(name)
+            try:
+                return fake.failing.get(name) or getattr(fake, name)(*arguments) or 0
+            except Exception:
+                fake.faults.append(traceback.format_exc())
+                return 1
+
+        _, *parameters = inspect.signature(getattr(FakeCuda, name)).parameters.values()
+        kinds = [c_uint64 if it.annotation is it.empty else it.annotation for it in parameters]
+        return ctypes.CFUNCTYPE(c_int, *kinds)(call)
+
+
+@pytest.fixture(scope="session")
+def libcuda(tmp_path_factory):
+    pytest.importorskip("cuda.bindings")
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        library = Library(tmp_path_factory.mktemp("libcuda"))
+    else:
+        pytest.skip("the real driver is installed")
+    yield library
+    library.interpreter.close(patience=2)
+
+
+@pytest.fixture
+def cuda(libcuda, monkeypatch):
+    """The fake knows the source of each binary that is loaded while it is in use."""
+    libcuda.fake = fake = FakeCuda(libcuda.interpreter)
+    read = Binary.from_bytes
+
+    def read_and_note(code):
+        binary = read(code)
+        fake.binaries[binary.name] = binary
+        return binary
+
+    monkeypatch.setattr(Binary, "from_bytes", read_and_note)
+    monkeypatch.setattr(driver, "_devices", {})
+    yield fake
+    gc.collect()
+    libcuda.fake = None
+    assert not fake.faults, fake.faults[0]
+    assert not fake.contexts
+    assert not fake.live

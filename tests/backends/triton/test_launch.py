@@ -1,0 +1,200 @@
+"""The launcher, through the real cuda-bindings, against the stand-in for libcuda in conftest.py."""
+
+import contextlib
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from cases import CASES
+from graphs import assert_right, build_all, sketch
+
+from kernelyard.backends import registry
+from kernelyard.backends.base import Slot
+from kernelyard.backends.errors import KernelyardError, SetupError, UsageError
+from kernelyard.backends.triton.dlpack import Caller
+
+pytest.importorskip("triton")
+
+STREAM = 77
+X = np.arange(37, dtype="float32")
+DOCUMENTS = {
+    **{name: CASES[name] for name in ("adam", "swap", "table", "empty", "reduce_all_long", "broadcast_dynamic")},
+    "add": sketch(lambda g: g.Add(g.input(37), g.input(37))),
+    "accumulate": sketch(lambda g: g.Assign(x := g.input(37), g.Add(x, g.input(37)))),
+    "rows": sketch(lambda g: g.ReduceSum(g.input("n", 3), axis=1)),
+    "sum": sketch(lambda g: g.ReduceSum(g.input(20000))),
+    "scalars": sketch(lambda g: [g.Add(g.input(5, dtype=it), -3) for it in ("int8", "int64", "float16", "float64")]),
+    "product": sketch(lambda g: g.MatMul(g.input(128, 256, dtype="float16"), g.input(256, 16, dtype="float16"))),
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("launch")
+    build_all(folder, DOCUMENTS, target="cuda:90", executor="local")
+    return folder
+
+
+@pytest.fixture
+def programs(cuda, folder):
+    built = build_all(folder, DOCUMENTS, target="cuda:90", executor="local")
+    assert not cuda.log
+    return built
+
+
+class OnDevice:
+    """An array of a library that follows the array API."""
+
+    device = contextlib.nullcontext()
+
+    def __init__(self, cuda, values, skew=0):
+        self.cuda, self.shape, self.streams = cuda, values.shape, []
+        self.data = cuda.array(values.shape, values.dtype, skew)
+        self.data[...] = values
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, stream):
+        self.streams.append(stream)
+        return self.data.__dlpack__()
+
+    def __array_namespace__(self):
+        return SimpleNamespace(
+            float32="float32", empty=lambda shape, dtype, device: OnDevice(self.cuda, np.zeros(shape, dtype))
+        )
+
+    def read(self, stream=0):
+        self.cuda.synchronise(stream)
+        return self.data
+
+
+@pytest.fixture
+def cupy_array(cuda, monkeypatch):
+    kind = type("ndarray", (OnDevice,), {"__module__": "cupy"})
+    streams = SimpleNamespace(get_current_stream=lambda: SimpleNamespace(ptr=STREAM))
+    library = SimpleNamespace(cuda=streams, empty=lambda shape, dtype: kind(cuda, np.zeros(shape, dtype)))
+    monkeypatch.setitem(sys.modules, "cupy", library)
+    return lambda values: kind(cuda, values)
+
+
+@pytest.mark.parametrize("name", DOCUMENTS)
+def test_numpy_arrays_go_there_and_back(programs, name):
+    assert_right(programs[name])
+
+
+def test_a_function_opts_in_to_more_shared_memory(cuda, programs):
+    assert_right(programs["product"])
+    assert min(cuda.opted_in.values()) > 48 * 1024
+
+
+def test_device_arrays_stay_on_the_callers_stream(cuda, programs, cupy_array):
+    x, other = cupy_array(X), OnDevice(cuda, X)
+    (result,) = programs["add"](x, other)
+    assert type(result) is type(x)
+    assert not [name for name in cuda.log if "Memcpy" in name or "Synchronize" in name or "Graph" in name]
+    assert (x.streams, other.streams) == ([-1], [STREAM])
+    assert np.array_equal(result.read(STREAM), 2 * X)
+
+
+def test_an_unknown_library_is_asked_to_wait_on_the_default_stream(cuda, programs):
+    x = OnDevice(cuda, X)
+    assert np.array_equal(programs["add"](x, X[::-1])[0].read(), X + X[::-1])
+    assert x.streams == [1]
+
+
+def test_a_plan_is_one_graph_that_follows_its_arguments(cuda, programs):
+    results = [programs["sum"](OnDevice(cuda, np.full(20000, n, "float32")))[0] for n in range(6)]
+    assert [result.read().item() for result in results] == [20000 * n for n in range(6)]
+    counts = [cuda.log.count(f"cuGraph{name}") for name in ("Launch", "InstantiateWithFlags", "ExecUpdate")]
+    assert counts == [6, 4, 2]
+    assert cuda.log.count("cuModuleLoadData") == 1
+
+
+def test_a_graph_is_replayed_for_the_same_addresses(cuda, programs):
+    a, b = OnDevice(cuda, X), OnDevice(cuda, -X)
+    mark = cuda.used
+    for _ in range(3):
+        cuda.used = mark
+        programs["swap"](a, b)
+    assert np.array_equal(a.read(), -X)
+    assert (cuda.log.count("cuStreamBeginCapture"), cuda.log.count("cuGraphLaunch")) == (1, 3)
+
+
+def test_launches_join_a_capture_of_the_callers(cuda, programs, cupy_array):
+    cuda.captures[STREAM] = []
+    (total,) = programs["sum"](cupy_array(np.ones(20000, "float32")))
+    cuda.queues[STREAM] = cuda.captures.pop(STREAM)
+    assert total.read(STREAM) == 20000
+
+
+def test_misaligned_and_overlapping_arrays_are_staged(cuda, programs):
+    x = OnDevice(cuda, X, skew=4)
+    programs["accumulate"](x, OnDevice(cuda, X))
+    assert np.array_equal(x.read(), 2 * X)
+    whole, shifted = OnDevice(cuda, np.arange(41, dtype="float32")), OnDevice(cuda, X)
+    whole.data, shifted.data, whole.shape = whole.data[4:], whole.data[:37], (37,)
+    cuda.log.clear()
+    programs["accumulate"](whole, shifted)
+    assert "cuMemcpyDtoDAsync" in cuda.log
+    assert np.array_equal(whole.read(), 2 * X + 4)
+
+
+def test_dynamic_sizes_are_read_from_device_arrays(cuda, programs):
+    for rows in (5, 0, 9):
+        (result,) = programs["rows"](OnDevice(cuda, np.ones((rows, 3), "float32")))
+        assert result.read().tolist() == [3] * rows
+
+
+def test_wrong_device_arrays_are_refused(cuda, programs):
+    x, strided = OnDevice(cuda, X), OnDevice(cuda, X)
+    strided.data = cuda.array((74,), "float32")[::2]
+    elsewhere = OnDevice(cuda, X)
+    elsewhere.__dlpack_device__ = lambda: (2, 1)
+    for name, arguments, words in [
+        ("add", (x,), "takes 2 input"),
+        ("add", (x, OnDevice(cuda, X[:5])), "'x1' has shape"),
+        ("add", (x, OnDevice(cuda, X.astype("int32"))), "input 1 has dtype int32"),
+        ("add", (x, strided), "input 1 is a strided"),
+        ("add", (x, elsewhere), "different GPUs"),
+        ("swap", (x, x), "both are assigned"),
+    ]:
+        with pytest.raises(UsageError, match=words):
+            programs[name](*arguments)
+    assert "cuLaunchKernel" not in cuda.log
+
+
+def test_a_program_on_the_host_refuses_a_device_array(cuda, tmp_path):
+    program = build_all(tmp_path, {"add": DOCUMENTS["add"]}, target="cuda:interpreter")["add"]
+    with pytest.raises(UsageError, match="'x1' is a device array"):
+        program(X, OnDevice(cuda, X))
+
+
+def test_another_gpu_is_told_its_target(cuda, programs):
+    cuda.capability = 89
+    assert str(registry.find("cuda").target) == "cuda:89"
+    with pytest.raises(SetupError, match="built for cuda:90, but GPU 0 needs cuda:89"):
+        programs["add"](X, X)
+
+
+def test_a_failed_launch_is_reported_and_leaves_no_capture_open(cuda, programs):
+    ones = np.ones(20000, "float32")
+    cuda.failing["cuLaunchKernel"] = 701
+    with pytest.raises(KernelyardError, match="cuLaunchKernel failed with CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
+        programs["sum"](ones)
+    cuda.failing.clear()
+    assert programs["sum"](ones)[0] == 20000
+
+
+def test_dlpack_is_read_as_pytorch_writes_it():
+    torch = pytest.importorskip("torch")
+    caller = Caller(np.empty(0))
+    for tensor, slot, dense in [
+        (torch.ones(4, 6)[1:], Slot("float32", (3, 6)), True),
+        (torch.ones(4, 6, dtype=torch.float16).T, Slot("float16", (6, 4)), False),
+        (torch.ones(1, 6, dtype=torch.bool).T, Slot("bool", (6, 1)), True),
+        (torch.ones((), dtype=torch.complex64), Slot("complex64", ()), True),
+    ]:
+        view = caller.view(SimpleNamespace(__dlpack__=lambda stream, tensor=tensor: tensor.__dlpack__()))
+        assert view[:3] == (tensor.data_ptr(), slot, dense)

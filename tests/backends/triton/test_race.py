@@ -1,0 +1,35 @@
+"""The parts of benchmarks/gpu.py that need no GPU."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cases import CASES
+
+from kernelyard.backends.ir.evaluate import evaluate
+from kernelyard.orchestrator.importers import graph_json
+from kernelyard.orchestrator.runtime.verify import random_arguments
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(scope="module")
+def race():
+    return runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "gpu.py"))
+
+
+def test_its_own_graphs_can_be_raced(race):
+    assert all(race["can_race"](graph_json.read(document)) for document in race["own_graphs"]().values())
+
+
+@pytest.mark.parametrize("name", ["adam", "swap", "softmax_rows", "table", "transpose_heads", "matmul_11", "any"])
+def test_inductor_is_given_the_same_work(race, name):
+    graph = graph_json.read(CASES[name])
+    arguments = random_arguments(graph, {}, signed=False)
+    expected, tensors = evaluate(graph, arguments), [torch.from_numpy(argument.copy()) for argument in arguments]
+    outputs = race["in_torch"](graph, tensors)(*tensors)
+    actual = dict(zip([x for x in graph.outputs if x in expected], outputs, strict=True))
+    actual |= {new: tensors[graph.inputs.index(old)] for old, new in graph.updates.items()}
+    for tensor, wanted in expected.items():
+        np.testing.assert_allclose(actual[tensor], wanted, rtol=1e-4, atol=1e-6)
