@@ -1,9 +1,9 @@
 """The work that an executor runs, the same in a local pool and on Ray."""
 
+import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
 
 from kernelyard.backends.base import Backend, Labels, Library, Outcome, Unit
 from kernelyard.backends.errors import SetupError
@@ -13,6 +13,7 @@ from kernelyard.orchestrator.build.scratch import sweep_once
 
 # In multiples of a compiler run's fixed cost: the most that a batch takes, and so that a kill or a failure wastes.
 _LONGEST_BATCH = 15
+_FEWEST_RUNS_PER_BATCH = 4
 
 
 @dataclass(frozen=True)
@@ -43,14 +44,21 @@ class Job:
 
 
 def batches(units: Sequence[Unit], backend: Backend, workers: int) -> list[tuple[Unit, ...]]:
-    """Each library alone, and the kernels in shares of equal cost. Like kernels stay together, to share code."""
+    """Each library alone, and the kernels in shares of equal estimated cost."""
     kernels = sorted((unit for unit in units if not isinstance(unit, Library)), key=lambda kernel: kernel.name)
-    starts = [0.0, *accumulate(map(backend.estimate, kernels))]
-    total = max(starts.pop(), backend.overhead)
+    costs = list(map(backend.estimate, kernels))
+    total = max(sum(costs), backend.overhead)
     count = min(workers * math.ceil(total / backend.overhead / _LONGEST_BATCH / workers), int(total / backend.overhead))
-    shares = groupby(zip(starts, kernels, strict=True), key=lambda pair: int(pair[0] * count / total))
+    # Like kernels can share code, but their estimates also err alike. So they are dealt out in runs, which
+    # are shorter the more workers there are to wait for the unluckiest.
+    run = max(1, len(kernels) // max(count * _FEWEST_RUNS_PER_BATCH, 2 * workers**2))
+    shares: list[tuple[float, int, list[Unit]]] = [(0.0, number, []) for number in range(count)]
+    for start in range(0, len(kernels), run):
+        cost, number, share = shares[0]
+        share += kernels[start : start + run]
+        heapq.heapreplace(shares, (cost + sum(costs[start : start + run]), number, share))
     libraries: list[tuple[Unit, ...]] = [(unit,) for unit in units if isinstance(unit, Library)]
-    return libraries + [tuple(kernel for _, kernel in share) for _, share in shares]
+    return libraries + [tuple(share) for _, _, share in shares if share]
 
 
 def longest_first(groups: Sequence[tuple[Unit, ...]], backend: Backend) -> list[tuple[Unit, ...]]:

@@ -21,6 +21,7 @@ def test_batches_are_sized_by_cost_for_the_workers_and_go_longest_first() -> Non
     costs = [sum(map(backend.estimate, group)) for group in groups]
     assert sorted(unit.name for group in groups for unit in group) == sorted(unit.name for unit in units)
     assert len(groups) == 17
+    assert all(len({len(kernel.ops) for kernel in group}) == 2 for group in groups if len(group) > 1)
     assert costs == sorted(costs, reverse=True)
     assert costs[1] - costs[-1] <= 2 * backend.estimate(large)
 
