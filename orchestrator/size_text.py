@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Callable
+from functools import partial, reduce
 
 from kernelyard.backends.ir.sizes import FUNCTIONS, MAX_SPELLING, Size, derive
 
@@ -26,8 +27,8 @@ def parse_size(text: str, named: Callable[[str, int], Size | None], depth: int =
                 return joined("mul", -1, size(operand, depth + 1))
             case ast.BinOp(left, operator, right):
                 return joined(_OPERATORS.get(type(operator)), size(left, depth + 1), size(right, depth + 1))
-            case ast.Call(ast.Name(function), [left, right], []):
-                return joined(_CALLS.get(function), size(left, depth + 1), size(right, depth + 1))
+            case ast.Call(ast.Name(function), [_, _, *_] as arguments, []):
+                return reduce(partial(joined, _CALLS.get(function)), (size(it, depth + 1) for it in arguments))
         return None
 
     def joined(function: str | None, a: Size | None, b: Size | None) -> Size | None:

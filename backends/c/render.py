@@ -11,7 +11,7 @@ import xxhash
 from kernelyard.backends.base import Split
 from kernelyard.backends.c.body import Body, Slot, identity_bits, partial_dtype
 from kernelyard.backends.c.isa import Isa
-from kernelyard.backends.c.schedule import running, schedule
+from kernelyard.backends.c.schedule import ACCESSING, running, schedule
 from kernelyard.backends.c.spellings import COSTS
 from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.loops.kernel import Kernel, Nest
@@ -59,24 +59,22 @@ def objection(kernel: Kernel) -> Split | None:
     if barriers := kernel.barriers():
         return Split("its ops cannot share a loop", tuple((value,) for value in barriers))
     count = sum(len(nest.values) for nest in kernel.nests)
-    excess = max(
-        [count / MOST_VALUES]
-        + [_operands_at_most(nest) / MOST_OPERANDS for nest in kernel.nests]
-        + [len(nest.axes) / MOST_AXES for nest in kernel.nests]
-    )
-    if excess <= 1 or kernel.basic:
+    excess = 0.0 if kernel.basic else count / MOST_VALUES
+    if excess <= 1:
+        operands = max(map(_operands_at_most, kernel.nests), default=0)
+        excess = max(operands / MOST_OPERANDS, max((len(nest.axes) for nest in kernel.nests), default=0) / MOST_AXES)
+    if excess <= 1:
         return None
     step = max(1, int(count / (excess * 1.1)))
     return Split("it is too large", tuple(tuple(range(at, at + step)) for at in range(0, count - step, step)))
 
 
 def _operands_at_most(nest: Nest) -> int:
-    """Every access, the product, and for each value of a reducing nest a slot of each kind."""
-    if "r" not in nest.axes:
-        return len(nest.accesses) + 1 + sum(bool(running(value.op)) for value in nest.values)
-    passes = schedule(nest).passes
-    reductions = sum(len(sweep.accumulated) for sweep in passes)
-    return len(nest.accesses) + reductions + sum(len(sweep.saved) for sweep in passes)
+    """One for each read, store and scan, and in a reducing nest for each slot."""
+    count = len(nest.stores) + sum(op in (*ACCESSING, "product") or bool(running(op)) for op, *_ in nest.values)
+    if "r" in nest.axes:
+        count += sum(len(sweep.accumulated) + len(sweep.saved) for sweep in schedule(nest).passes)
+    return count
 
 
 def render(kernel: Kernel, isa: Isa) -> Source:

@@ -45,7 +45,7 @@ def check_limits(dtype: str, shape: Shape) -> None:
         raise InputError(f"a tensor has {len(shape)} axes; the limit is {MAX_RANK}")
     extent = ITEMSIZE[dtype]
     for size in shape:
-        extent *= (size if isinstance(size, int) else size.coefficient) or 1
+        extent *= max((size if isinstance(size, int) else size.coefficient) or 1, 0)
     if not 0 < extent <= MAX_BYTES:
         raise InputError(f"a tensor of {dtype}{list(shape)} has a negative size or is past the limit of 2^48 bytes")
 
@@ -96,6 +96,8 @@ def apply(name: str, inputs: Sequence[Tensor], output: str, origin: Origin | Non
             raise InputError(f"its inputs mix {data} and {tensor.dtype}; cast one to the other")
     shape = primitive.shape(*[tensor.shape for tensor in inputs], **attributes)
     dtype = primitive.result or attributes.get("dtype", data)
+    if "dtype" in attributes and dtype not in primitive.dtypes:
+        raise InputError(f"it does not give {dtype}")
     return Op(name, tuple(inputs), attributes, Tensor(output, dtype, shape), origin)
 
 

@@ -59,7 +59,8 @@ def unpad(x: Array, tail: tuple[int, ...]) -> Array:
 
 def gather(x: Array, indices: Array, axis: int) -> Array:
     """A negative index counts from the end, and one out of range gives 0."""
-    length, indices = x.shape[axis], indices.astype(np.int64)
+    length = x.shape[axis]
+    indices = (np.minimum(indices, length) if indices.dtype == np.uint64 else indices).astype(np.int64)
     with_zeros = np.insert(x, length, 0, axis)
     inside = (indices >= -length) & (indices < length)
     return with_zeros.take(np.where(inside, np.where(indices < 0, indices + length, indices), length), axis)

@@ -49,9 +49,13 @@ def cast(x: Shape, dtype: str) -> Shape:
     return x
 
 
+def broadcasts(x: Shape, shape: Shape) -> bool:
+    """Whether `x` can be broadcast to `shape`."""
+    return len(x) <= len(shape) and all(a == 1 or may_equal(a, b) for a, b in zip(x[::-1], shape[::-1], strict=False))
+
+
 def broadcast_to(x: Shape, shape: Shape) -> Shape:
-    fits = len(x) <= len(shape) and all(a == 1 or may_equal(a, b) for a, b in zip(x[::-1], shape[::-1], strict=False))
-    _require(fits, "shape {} does not broadcast to {}", x, shape)
+    _require(broadcasts(x, shape), "shape {} does not broadcast to {}", x, shape)
     return shape
 
 

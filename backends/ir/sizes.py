@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import TypeAlias
 
 from kernelyard.backends.errors import InputError
@@ -20,16 +22,17 @@ FUNCTIONS: dict[str, Callable[[int, int], int]] = {
     "differ": lambda a, b: int(a != b),
     "broadcast": lambda a, b: b if a == 1 else a,
 }
-MAX_SPELLING = 4096
+MAX_SPELLING, MAX_DEPTH = 16384, 30
 
 
 @dataclass(frozen=True, order=True)
 class Symbol:
-    """A dynamic dimension of an input or, with `function`, a size derived from two others."""
+    """A dynamic dimension of an input or, with `function`, a size derived from others."""
 
     spelling: str
     function: str = field(default="", compare=False)
     arguments: tuple[Size, ...] = field(default=(), compare=False)
+    depth: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ def _factors(size: Size) -> tuple[int, tuple[Symbol, ...]]:
 
 def _from_factors(coefficient: int, symbols: list[Symbol]) -> Size:
     if len(symbols) > MAX_SPELLING:
-        raise InputError("a dynamic size is too deeply nested")
+        raise InputError("a dynamic size is too long")
     return Dynamic(coefficient, tuple(symbols)) if symbols and coefficient else coefficient
 
 
@@ -80,10 +83,25 @@ def derive(function: str, a: Size, b: Size) -> Size:
         return FUNCTIONS[function](a, b)
     if function == "div" and (exact := quotient(a, b)) is not None:
         return exact
-    spelling = f"{function}({a}, {b})"
-    if len(spelling) > MAX_SPELLING:
-        raise InputError("a dynamic size is too deeply nested")
-    return Dynamic(1, (Symbol(spelling, function, (a, b)),))
+    arguments = _terms(a, b) if function == "add" else (a, b)
+    if len(arguments) < 2:
+        return arguments[0] if arguments else 0
+    spelling = f"{function}({', '.join(map(str, arguments))})"
+    depth = 1 + max((factor.depth for size in arguments for factor in _factors(size)[1]), default=0)
+    if len(spelling) > MAX_SPELLING or depth > MAX_DEPTH:
+        raise InputError("a dynamic size is too long or too deeply nested")
+    return Dynamic(1, (Symbol(spelling, function, arguments, depth),))
+
+
+def _terms(*sizes: Size) -> tuple[Size, ...]:
+    """A sum's terms: flat, with like ones merged, and in a fixed order."""
+    totals: defaultdict[tuple[Symbol, ...], int] = defaultdict(int)
+    for size in sizes:
+        scale, symbols = _factors(size)
+        is_sum = len(symbols) == 1 and symbols[0].function == "add"
+        for coefficient, its in map(_factors, symbols[0].arguments) if is_sum else [(1, symbols)]:
+            totals[its] += scale * coefficient
+    return tuple(_from_factors(totals[its], list(its)) for its in sorted(totals, reverse=True) if totals[its])
 
 
 def broadcast_sources(size: Size) -> set[Size]:
@@ -117,7 +135,7 @@ def resolve(size: Size, dimensions: Mapping[str, int]) -> int:
     if isinstance(size, int):
         return size
     return size.coefficient * math.prod(
-        FUNCTIONS[factor.function](*(resolve(argument, dimensions) for argument in factor.arguments))
+        reduce(FUNCTIONS[factor.function], (resolve(argument, dimensions) for argument in factor.arguments))
         if factor.function
         else dimensions[factor.spelling]
         for factor in size.symbols

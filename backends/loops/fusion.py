@@ -20,6 +20,8 @@ from kernelyard.backends.loops.roots import Root, behind_reshapes
 
 # A tensor wanted at more indices than this goes through memory, or recomputing it could grow exponentially.
 _MOST_INDICES = 8
+# Keeps a nest's streams few, even for one op with many parts, which no split could make smaller.
+_MOST_STORES = 24
 
 Request: TypeAlias = tuple[Tensor, Index]
 Rule: TypeAlias = Generator[Request, int, int]
@@ -70,7 +72,7 @@ class Fusion:
             self._scatter(op, root.buffer)
             return
         at = self._domain.index_of(root.size)
-        if at is None:
+        if at is None or len(self.draft.stores) >= _MOST_STORES:
             raise Tangled
         target = self._remap(at, index.strided(root.shape, root.strides))
         number = self._resolve((root.tensor, at))
@@ -232,8 +234,10 @@ class Fusion:
         around = self._remap(at, index.strided(shape, strides[:axis] + (0,) * picked + strides[axis + 1 :]))
         among = self._remap(at, index.broadcasting(shape, indices.shape + (1,) * (len(x.shape) - axis - 1)))
         place = Place(self._in_memory(x), x.dtype, around)
-        choice = self._convert((yield indices, among), "int64", op)
-        operands = (choice, self._size(x.shape[axis], (op, "length")), self._size(strides[axis], (op, "stride")))
+        choice, length = (yield indices, among), self._size(x.shape[axis], (op, "length"))
+        if indices.dtype == "uint64":  # or a huge index would turn negative, and count from the end
+            choice = self.draft.add(Step("Minimum", "uint64", (choice, self._convert(length, "uint64", op))), op)
+        operands = (self._convert(choice, "int64", op), length, self._size(strides[axis], (op, "stride")))
         return self.draft.add(Step("gather", computed_in(x.dtype), operands, place), op)
 
     def _window(self, op: Op, at: Index) -> Rule:

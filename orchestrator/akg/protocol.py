@@ -53,16 +53,13 @@ _OBJECTS = TypeAdapter(list[dict[str, Any]])
 _GROUPS = TypeAdapter(list[list[dict[str, Any]]])
 
 
-def _object(text: str) -> dict[str, Any]:
+def json_object(text: str) -> dict[str, Any]:
+    """The object in a JSON text."""
     return validated(_OBJECT, parse(text.removeprefix("\ufeff")))
 
 
 def _machine(description: Description) -> Machine:
     return machine_for(str(description.get("process", "cpu")))
-
-
-def read_flags(flags: dict[str, Any]) -> Flags:
-    return validated(_FLAGS, flags, "flags")
 
 
 def split(description: Description, flags: Flags) -> dict[str, Any]:
@@ -77,7 +74,7 @@ def split(description: Description, flags: Flags) -> dict[str, Any]:
 def split_with_json(json_str: str, flags_str: str) -> str | None:
     """Split a description by the cost model for its `process`. None if either argument is malformed."""
     try:
-        return json.dumps(split(_object(json_str), read_flags(_object(flags_str))))
+        return json.dumps(split(json_object(json_str), validated(_FLAGS, json_object(flags_str), "flags")))
     except InputError as error:
         logger.error("cannot split the description: %s", error)
         return None
@@ -98,10 +95,7 @@ def _dump(description: Description, graph: Graph, pieces: list[Description]) -> 
 
 def _weigh(description: Description, machine: Machine) -> tuple[Demand, int]:
     """A kernel's demand, and the blocks that it would fill."""
-    nodes = mindspore.read(description, "kernel").nodes
-    if not nodes:
-        return Demand(launches=1), 1
-    kernel, binding = lower(nodes[0])
+    kernel, binding = lower(mindspore.read(description, "kernel").nodes[0])
     points = [math.prod(map(typical, nest.sizes)) for nest in binding.nests]
     return demand(kernel, binding, machine), max(1, sum(math.ceil(count / machine.block_points) for count in points))
 
@@ -109,7 +103,7 @@ def _weigh(description: Description, machine: Machine) -> tuple[Demand, int]:
 def estimate_calculation_amount(json_str: str) -> int:
     """One kernel's work: its bytes moved plus its simple ops. -1 if it is malformed."""
     try:
-        description = _object(json_str)
+        description = json_object(json_str)
         asked, _ = _weigh(description, _machine(description))
     except InputError as error:
         logger.error("cannot estimate the description: %s", error)
@@ -123,7 +117,7 @@ def estimate_ops(json_str: str) -> tuple[list[int], int, str, None] | None:
     The kind is "none", with no blocks and no gain, if they cannot all run at once. None if the input is malformed.
     """
     try:
-        kernels = validated(_OBJECTS, _object(json_str).get("graph_desc"), "graph_desc")
+        kernels = validated(_OBJECTS, json_object(json_str).get("graph_desc"), "graph_desc")
         if len({str(kernel.get("process")) for kernel in kernels}) != 1:
             raise InputError("graph_desc must hold one or more descriptions, all for the same process")
         machine = _machine(kernels[0])
@@ -141,7 +135,7 @@ def estimate_ops(json_str: str) -> tuple[list[int], int, str, None] | None:
 def get_op_expander(json_str: str) -> str:
     """One high-level op as a description of primitives. Empty if it is malformed, or has no expander."""
     try:
-        op = _object(json_str)
+        op = json_object(json_str)
         name = str(op.get("name"))
         if not is_expanded(name):
             logger.info("there is no expander for %r", name)

@@ -26,5 +26,5 @@ def write(graph: Graph) -> dict[str, Any]:
             {"placeholder": names[y], **typed(y)} if y in graph.placeholders else names[y] for y in graph.outputs
         ],
         "updates": {names[old]: names[new] for old, new in graph.updates.items()},
-        **({"nodes": nodes or [{"ops": []}]} if graph.fused else {"ops": [*map(operation, graph.ops)]}),
+        **({"nodes": nodes} if graph.fused else {"ops": [*map(operation, graph.ops)]}),
     }

@@ -121,4 +121,6 @@ class Assembly:
         updates = {old: updates[old] for old in (*made, *updates)}
         groups = [(self._nodes[number], self._ops[number]) for number in self._order]
         nodes = fused_nodes(groups, [*results, *updates.values()])
+        if not nodes:
+            raise InputError("it computes nothing: it has no output and no assignment")
         return Graph(tuple(self._inputs), tuple(nodes), results, updates, placeholders)

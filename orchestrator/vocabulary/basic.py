@@ -8,7 +8,8 @@ from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.dtypes import FLOATS, computed_in
 from kernelyard.backends.ir.graph import Tensor
 from kernelyard.backends.ir.ops import PRIMITIVES, Kind
-from kernelyard.backends.ir.sizes import Size, derive, may_equal, product
+from kernelyard.backends.ir.shapes import agree, broadcast, broadcasts
+from kernelyard.backends.ir.sizes import Shape, Size, derive, product
 from kernelyard.orchestrator.vocabulary.call import Call, Literal, axis_of, constant
 from kernelyard.orchestrator.vocabulary.table import ELEMENTWISE, PRODUCT, STRUCTURED, VOCABULARY, Word
 
@@ -161,6 +162,13 @@ def _with_bias(call: Call, result: Tensor) -> Tensor:
     return call.emit("Add", result, call.cast(bias, result.dtype) if bias.dtype in FLOATS else bias)
 
 
+def _batched(call: Call, x: Tensor, batch: Shape) -> Tensor:
+    """One matrix serves a whole batch where it lies; any other broadcast is made in memory."""
+    if product(x.shape[:-2]) == 1:
+        return call.emit("Reshape", x, shape=x.shape[-2:])
+    return x if x.shape[:-2] == batch else call.emit("BroadcastTo", x, shape=batch + x.shape[-2:])
+
+
 def _matmul(call: Call) -> Tensor:
     if len(call.operands) == 4:
         call.lift("transpose_b", 3, 4)
@@ -171,7 +179,14 @@ def _matmul(call: Call) -> Tensor:
     panel = call.integer("panel", 0)
     if not 0 <= panel < 2**31:
         raise InputError(f"a panel cannot be {panel} columns wide")
-    return _with_bias(call, call.emit("MatMul", a, b, **transposes, panel=panel, dtype=dtype))
+    rank = max(len(a.shape), len(b.shape))
+    if a.shape[:-2] and b.shape[:-2] and not agree(a.shape[:-2], b.shape[:-2]):
+        batch = broadcast(a.shape[:-2], b.shape[:-2])
+        a, b = (_batched(call, x, batch) for x in (a, b))
+    result = call.emit("MatMul", a, b, **transposes, panel=panel, dtype=dtype)
+    if len(result.shape) < rank:
+        result = call.emit("Reshape", result, shape=(1,) * (rank - len(result.shape)) + result.shape)
+    return _with_bias(call, result)
 
 
 def _conv2d(call: Call) -> Tensor:
@@ -197,7 +212,7 @@ def _assign(count: int, call: Call) -> Tensor:
     call.expect(count)
     target = call.tensor(0)
     value = call.cast(call.tensor(1, target.dtype), target.dtype)
-    spreads = value.size == 1 or not may_equal(value.size, target.size)
+    spreads = value.size != target.size and broadcasts(value.shape, target.shape)
     call.assignments.append((target, call.emit("BroadcastTo" if spreads else "Reshape", value, shape=target.shape)))
     return call.tensor(count - 1, target.dtype)
 

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.dtypes import DTYPES, FLOATS, ITEMSIZE
-from kernelyard.backends.ir.graph import Op, Origin, Tensor, apply
+from kernelyard.backends.ir.graph import Op, Origin, Tensor, apply, check_limits
 from kernelyard.backends.ir.shapes import agree
 from kernelyard.backends.ir.sizes import Dynamic, Size, product, symbol
 from kernelyard.orchestrator.size_text import parse_size
@@ -48,11 +48,12 @@ def constant(literal: Literal, dtype: str) -> Tensor:
         with np.errstate(all="ignore"):
             value = np.array(literal.value, known_dtype(dtype))
         exact = value.dtype.kind in "fc" or value.tolist() == np.asarray(literal.value, object).tolist()
-        if not exact or (not isinstance(literal.value, np.ndarray) and None in np.array(literal.value, object).flat):
+        if not exact or (not isinstance(literal.value, np.ndarray) and None in np.array(literal.value, object).ravel()):
             raise ValueError
     except (ValueError, TypeError, OverflowError):
         raise InputError(f"the constant {literal.value!r:.60} is not a value of {dtype}") from None
     shape = value.shape if literal.shape is None else literal.shape
+    check_limits(dtype, shape)
     if value.size != 1 and value.size != product(shape):
         raise InputError(f"a constant of shape {list(shape)} has {value.size} values")
     return Tensor("constant", dtype, shape, value.reshape(() if value.size == 1 else shape))

@@ -200,6 +200,7 @@ _DEFINITIONS = {
     "matmul_batch": _matmul(9, 20, 11, batch=(2, 3), tb=True),
     "matmul_dynamic": _matmul("m", "k", "n"),
     "matmul_shared_right": lambda g: g.MatMul(g.input(3, 5, 20), g.input(20, 7)),
+    "matmul_broadcast": lambda g: g.MatMul(g.input(2, 1, 5, 9), g.MatMul(g.input(3, 9, 4), g.input(1, 4, 7))),
     "matmul_widening": lambda g: g.MatMul(*(g.input(9, 9, dtype="float16") for _ in "ab"), dtype="float32"),
     "two_products": _two_products,
     **{f"scan_{axis}": _scans((ODD, 3, 70), axis) for axis in (0, 1, 2)},

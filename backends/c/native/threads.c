@@ -28,6 +28,7 @@ static struct {
     const void *job;
     int64_t claim;
     int threads;
+    uint64_t mode; /* the caller's floating-point mode, so that it does not matter which thread does what */
     _Alignas(128) atomic_int taken, sleepers;
     int workers;
     pthread_mutex_t lock;
@@ -38,6 +39,24 @@ static struct {
 static void relax(void) {
 #if defined __x86_64__
     __builtin_ia32_pause();
+#endif
+}
+
+static uint64_t get_mode(void) {
+    uint64_t mode = 0;
+#if defined __x86_64__
+    mode = __builtin_ia32_stmxcsr();
+#elif defined __aarch64__
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+#endif
+    return mode;
+}
+
+static void set_mode(uint64_t mode) {
+#if defined __x86_64__
+    __builtin_ia32_ldmxcsr(mode);
+#elif defined __aarch64__
+    __asm__ volatile("msr fpcr, %0" : : "r"(mode));
 #endif
 }
 
@@ -72,7 +91,7 @@ static void *work(void *number) {
     const int thread = (int)(long)number;
     for (unsigned seen = pool.round;; seen = await_round(seen)) {
         pool.inside++;
-        if (pool.open && thread < pool.threads) take_part(thread);
+        if (pool.open && thread < pool.threads) set_mode(pool.mode), take_part(thread);
         pool.inside--;
     }
     return 0;
@@ -96,7 +115,7 @@ static void parallel(ky_task *task, const void *job, int64_t count, double cycle
         task(job, 0, count, 0);
         return;
     }
-    pool.task = task, pool.job = job, pool.threads = threads;
+    pool.task = task, pool.job = job, pool.threads = threads, pool.mode = get_mode();
     pool.claim = ky_ceil_div(count, threads * CLAIMS_PER_SHARE);
     for (int thread = 0; thread < threads; thread++) {
         atomic_store_explicit(&pool.shares[thread].next, count * thread / threads, memory_order_relaxed);

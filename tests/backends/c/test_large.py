@@ -21,7 +21,7 @@ def _chain(g):
 
 def _many_outputs(g):
     x = g.input(37)
-    return [g.Add(x, number) for number in range(300)]
+    return [g.Add(x, number) for number in range(600)]
 
 
 def _many_updates(g):
@@ -32,7 +32,7 @@ def _many_updates(g):
 
 def _many_reductions(g):
     x = g.input(3, 37)
-    return [g.ReduceSum(g.Mul(x, number), axis=1) for number in range(60)]
+    return [g.ReduceSum(g.Mul(x, number), axis=1) for number in range(400)]
 
 
 def _reductions_in_a_row(count):
