@@ -2,6 +2,7 @@
 """Device functions that generated kernels call. This is Triton's language, which only the child processes import.
 
 Nothing here calls libdevice by name, since the interpreter cannot. NaN, infinities and denormals are as in NumPy.
+An annotation means something to Triton, so only compile-time constants have one.
 """
 
 import triton

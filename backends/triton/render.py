@@ -13,7 +13,7 @@ from kernelyard.backends.triton.stages import stages
 from kernelyard.backends.triton.tiling import Tiling
 
 # Past these, compile time grows faster than the kernel; and 4 KiB of arguments is what every driver takes.
-_MOST_VALUES, _MOST_NESTS, _MOST_PARAMETERS = 1024, 32, 500
+_MOST_VALUES, _MOST_PARAMETERS = 1024, 500
 _LINE = 120
 _IMPORTS = "import triton\nimport triton.language as tl\n\nfrom kernelyard.backends.triton import maths as ky\n"
 
@@ -47,7 +47,7 @@ def barrier_split(kernel: Kernel) -> Split | None:
 def size_split(kernel: Kernel, source: Source) -> Split | None:
     """The pieces to build instead, if the kernel is too large."""
     count = sum(len(nest.values) for nest in kernel.nests)
-    excess = max(count / _MOST_VALUES, len(kernel.nests) / _MOST_NESTS, len(source.parameters) / _MOST_PARAMETERS)
+    excess = max(count / _MOST_VALUES, len(source.parameters) / _MOST_PARAMETERS)
     if excess <= 1 or kernel.basic:
         return None
     step = max(1, int(count / (excess * 1.1)))

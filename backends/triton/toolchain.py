@@ -64,7 +64,8 @@ def identity() -> str:
     # The distribution's name varies, as in pytorch-triton, and its version may say more than the package's.
     releases = sorted(folder.stem for folder in package.parent.parent.glob("*triton*-*.dist-info"))
     version = re.search(r"__version__ = ['\"](.+?)['\"]", package.read_text())
-    parts = [f"triton {version[1] if version else 'of unknown version'}", *releases]
+    own = f"triton-{version[1] if version else 'unknown'}"
+    parts = [own.replace("-", " ", 1), *(release for release in releases if release != own)]
     for name in children.ASSEMBLERS:
         if path := os.environ.get(name):
             try:

@@ -147,6 +147,13 @@ def test_a_barrier_asks_for_a_split():
     assert HOPPER.source(kernel) == ""
 
 
+def test_too_many_arguments_ask_for_a_split():
+    kernel = kernel_of(lambda g: [g.Neg(g.input(3)) for _ in range(200)])
+    (outcome,) = HOPPER.compile([kernel], LIMITS)
+    assert outcome.message == "it is too large"
+    assert outcome.pieces
+
+
 def test_too_much_shared_memory_leads_to_a_smaller_tile_and_then_a_split(monkeypatch):
     kernel = kernel_of(lambda g: g.MatMul(half(g, 64, 256), half(g, 256, 64)))
     monkeypatch.setitem(targets._SHARED["cuda"], "90", 24)
@@ -159,14 +166,17 @@ def test_too_much_shared_memory_leads_to_a_smaller_tile_and_then_a_split(monkeyp
     assert "shared memory" in outcome.message
 
 
-def test_a_real_spill_leads_to_a_smaller_tile():
+@pytest.mark.parametrize(("target", "rows"), [("cuda:90", 4), ("hip:gfx942", 8)])
+def test_a_real_spill_leads_to_a_smaller_tile(target, rows):
     def centred(g):
         x = g.input(1024, 8192, dtype="float64")
         return g.Sub(x, g.ReduceSum(x, axis=1, keep_dims=True))
 
     kernel = kernel_of(centred)
-    oversized = [from_label(kernel.variant)[0]._replace(blocks=(4, 8192))]
-    binary = Binary.from_bytes(HOPPER.compile([replace(kernel, variant=to_label(oversized))], LIMITS)[0].code)
+    oversized = [from_label(kernel.variant)[0]._replace(blocks=(rows, 8192))]
+    binary = Binary.from_bytes(
+        registry.find(target).compile([replace(kernel, variant=to_label(oversized))], LIMITS)[0].code
+    )
     assert from_label(binary.variant)[0].mode == "loop"
 
 
