@@ -11,6 +11,7 @@ from kernelyard.cache.key import Key
 from kernelyard.cache.store import DamageError
 
 FOLDER = "v1/"
+BLOBS = f"{FOLDER}blob/"
 # What ran out on one machine says nothing about another.
 _LOCAL_KINDS = {"exhausted"}
 _ENVELOPE = re.compile(rb"([0-9a-f]{64})?\n(([0-9a-f]{64})?\n(.*))", re.DOTALL)
@@ -43,7 +44,7 @@ def entry_path(key: Key) -> str:
 
 def blob_path(blob: bytes) -> str:
     """The file that holds a blob. A signature vouches for the blob by this name, which xxh3 would let anyone forge."""
-    return f"{FOLDER}blob/{sha256(blob).hexdigest()}"
+    return BLOBS + sha256(blob).hexdigest()
 
 
 def pack(entries: Mapping[Key, Entry], secret: bytes | None) -> tuple[Files, Files]:
@@ -72,7 +73,7 @@ def unpack(path: str, content: bytes, secret: bytes | None) -> Parcel | None:
     header, data = decoded
     if entry_path(header.key) != path:
         raise DamageError(f"{path} holds the entry of another key")
-    return Parcel(header.key, header, data, f"{FOLDER}blob/{blob.decode()}" if blob else None)
+    return Parcel(header.key, header, data, BLOBS + blob.decode() if blob else None)
 
 
 def complete(parcels: list[Parcel], fetch: Callable[[set[str]], Files]) -> tuple[dict[Key, Entry], int]:

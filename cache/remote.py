@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from typing import Any, TypeVar
 
@@ -45,6 +46,20 @@ class Remote:
         """The paths of the files in some folders, each of which ends with a slash."""
         return [path for paths in self._together([partial(self._list, folder) for folder in folders]) for path in paths]
 
+    def inventory(self, folder: str) -> list[tuple[float, int, str]]:
+        """When each file below a folder was written, its size and its path; oldest first."""
+        [found] = self._together([partial(self._files.find, f"{self._root}/{folder}", detail=True)])
+        files = []
+        for name, facts in found.items():
+            written = facts.get("mtime") or facts.get("LastModified") or self._files.modified(name)
+            seconds = written.timestamp() if isinstance(written, datetime) else float(written)
+            files.append((seconds, facts["size"], name.removeprefix(f"{self._root}/")))
+        return sorted(files)
+
+    def remove(self, paths: Iterable[str]) -> None:
+        """Delete files, and the folders of entries that this empties."""
+        self._together([partial(self._remove, path) for path in paths])
+
     def sweep(self) -> None:
         """Remove the half-written files of builds that were killed long ago."""
         if self._is_folder:
@@ -73,6 +88,13 @@ class Remote:
             with suppress(OSError):
                 self._files.rm_file(scratch)
             raise
+
+    def _remove(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self._files.rm_file(f"{self._root}/{path}")
+        if self._is_folder and path.count("/") > 2:
+            with suppress(OSError):
+                self._files.rmdir(f"{self._root}/{path}".rpartition("/")[0])
 
     def _list(self, folder: str) -> list[str]:
         try:

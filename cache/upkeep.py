@@ -1,6 +1,7 @@
-"""What is done to a local cache between builds. Unlike a build, these raise `OSError` if it is out of reach."""
+"""What is done to a cache between builds. Unlike a build, these raise `OSError` if it is out of reach."""
 
 import secrets
+import time
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -11,7 +12,8 @@ from kernelyard.cache import disk
 from kernelyard.cache.entry import Entry, encode, locate, read_at, write
 from kernelyard.cache.key import ENTRIES, Key
 from kernelyard.cache.memory import MEMORY
-from kernelyard.cache.parcel import FOLDER, Files, UnsignedError, complete, pack, unpack
+from kernelyard.cache.parcel import BLOBS, FOLDER, Files, UnsignedError, complete, pack, unpack
+from kernelyard.cache.shared import Sharing
 from kernelyard.cache.statistics import add_counters
 from kernelyard.cache.store import DamageError, Store
 
@@ -19,6 +21,7 @@ T = TypeVar("T")
 
 # Entries to a transaction, so that builds get their turns in between.
 _CHUNK = 1000
+_LISTING_SECONDS = 3600
 _LARGEST_MEMBER = 1 << 29
 _BAD_ARCHIVE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
 
@@ -46,6 +49,26 @@ def prune(directory: Path, size_limit: int, max_age: float | None) -> int:
         return count
 
     return _mending(directory, apply) if _exists(directory) else 0
+
+
+def prune_shared(sharing: Sharing, size_limit: int | None, max_age: float | None) -> int:
+    """Delete a shared tier's oldest files until the limits hold, and say how many went. It records no uses."""
+    from kernelyard.cache.remote import Remote
+
+    try:
+        remote = Remote(sharing.url, sharing.options, max(sharing.seconds, _LISTING_SECONDS))
+        files = sorted([*remote.inventory(FOLDER + ENTRIES), *remote.inventory(BLOBS)])
+        excess = 0 if size_limit is None else sum(size for _, size, _ in files) - size_limit
+        doomed = []
+        for written, size, path in files:
+            if excess > 0 or (max_age is not None and written < time.time() - max_age):
+                doomed.append(path)
+                excess -= size
+        remote.remove(doomed)
+    # Each of fsspec's clients has exceptions of its own.
+    except Exception as error:
+        raise OSError(str(error)) from error
+    return len(doomed)
 
 
 def clear(directory: Path) -> None:
@@ -105,7 +128,7 @@ def import_from(directory: Path, file: Path, secret: bytes | None) -> Tally:
         raise OSError(f"{file} is not an exported cache: {error}") from None
     sound = 0
     with archive:
-        paths = [path for path in archive.namelist() if not path.startswith(f"{FOLDER}blob/") and path[-1:] != "/"]
+        paths = [path for path in archive.namelist() if not path.startswith(BLOBS) and path[-1:] != "/"]
         for start in range(0, len(paths), _CHUNK):
             sound += _add(directory, _unpacked(archive, set(paths[start : start + _CHUNK]), secret))
     return Tally(sound, len(paths) - sound)

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ByteSize, ConfigDict, Field, PositiveInt, Secret
 
 from kernelyard.backends.cores import usable_cores
 from kernelyard.backends.errors import InputError, UsageError
+from kernelyard.cache import Sharing
 from kernelyard.orchestrator.importers.documents import read_text
 
 _PREFIX = "KERNELYARD_"
@@ -71,6 +72,13 @@ class Options(BaseModel):
     def secret(self) -> bytes | None:
         """`shared_secret` as a signing key."""
         return os.fsencode(self.shared_secret.get_secret_value()) if self.shared_secret else None
+
+    @property
+    def sharing(self) -> Sharing | None:
+        """The shared tier, if there is one."""
+        if not self.shared:
+            return None
+        return Sharing(self.shared, self.shared_read_only, self.secret, self.shared_timeout, self.shared_options)
 
 
 def load_options(config: str | os.PathLike[str] | None = None, **given: Any) -> Options:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kernelyard.backends import registry
 from kernelyard.backends.base import Backend
 from kernelyard.backends.process import Limits
-from kernelyard.cache import Cache, Sharing
+from kernelyard.cache import Cache
 from kernelyard.orchestrator.build.memo import Memo
 from kernelyard.orchestrator.config import Options
 
@@ -25,13 +25,12 @@ class Setting:
 def open_setting(options: Options) -> Iterator[Setting]:
     """The setting of one build. Its cache is brought up to date when the block ends."""
     backend = registry.find(options.target, options.generator)
-    sharing = None
-    if options.shared:
-        sharing = Sharing(
-            options.shared, options.shared_read_only, options.secret, options.shared_timeout, options.shared_options
-        )
     cache = Cache(
-        options.cache_dir, options.cache_size, max_age=options.max_age, read_only=options.read_only, sharing=sharing
+        options.cache_dir,
+        options.cache_size,
+        max_age=options.max_age,
+        read_only=options.read_only,
+        sharing=options.sharing,
     )
     if options.toolchain:
         from kernelyard.orchestrator.build.recorded import with_recorded_toolchain

@@ -83,7 +83,7 @@ def verify(
 
 
 @app.command()
-@with_options("target", "generator", "toolchain", "shared", "timeout")
+@with_options(*BUILD_FLAGS)
 def explain(
     options: Options,
     paths: Paths,

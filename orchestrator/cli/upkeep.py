@@ -1,4 +1,4 @@
-"""The `kernelyard cache` commands. All act on the local tier."""
+"""The `kernelyard cache` commands."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from pydantic import ByteSize, TypeAdapter
 
 from kernelyard.backends.errors import SetupError, UsageError
 from kernelyard.cache import upkeep
@@ -14,7 +15,7 @@ from kernelyard.orchestrator.cli.flags import with_options
 from kernelyard.orchestrator.cli.terminal import printable
 from kernelyard.orchestrator.config import Options
 
-app = typer.Typer(help="Look after the local cache.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(help="Look after the cache.", no_args_is_help=True, rich_markup_mode=None)
 
 Archive = Annotated[Path, typer.Argument(metavar="FILE", help="A zip archive.")]
 
@@ -44,6 +45,27 @@ def prune(options: Options) -> None:
     """Evict, least recently used first, until the limits on size and age hold."""
     with _attempt("prune", options) as directory:
         print(f"{upkeep.prune(directory, options.cache_size, options.max_age)} evicted")
+
+
+@app.command()
+@with_options("shared")
+def prune_shared(
+    options: Options,
+    size: Annotated[
+        int | None,
+        typer.Option("--size", metavar="SIZE", parser=TypeAdapter(ByteSize).validate_python, help="To keep."),
+    ] = None,
+    days: Annotated[float | None, typer.Option(min=0, help="Delete what was written longer ago.")] = None,
+) -> None:
+    """Delete the shared tier's oldest files until these limits hold."""
+    if not options.sharing or (size is None and days is None):
+        raise UsageError("prune-shared needs a shared tier, and --size or --days")
+    if options.read_only or options.shared_read_only:
+        raise UsageError("cannot prune the shared tier, since it is set to be read-only")
+    try:
+        print(f"{upkeep.prune_shared(options.sharing, size, None if days is None else days * 86400)} files deleted")
+    except OSError as error:
+        raise SetupError(f"cannot prune the shared tier: {error}") from None
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """Machines that share a folder or a bucket. The bucket is on a real MinIO server, on loopback."""
 
+import json
 import os
 import secrets
 import shutil
@@ -19,6 +20,7 @@ from clusters import wait_until
 from compilers import HAS_EXP, Workshop, chain
 
 import kernelyard
+from kernelyard.cache import Cache, Entry, Sharing
 from kernelyard.cache.entry import seal, unseal
 from kernelyard.cache.parcel import blob_path
 from kernelyard.orchestrator.build.result import Summary
@@ -169,6 +171,33 @@ def test_a_retried_failure_is_mended_for_everyone(shop: Workshop, tier: Tier) ->
     assert tier.build("second", paths, retry_failures=True).splits == 0
     third = tier.build("third", paths)
     assert (third.splits, third.hits) == (0, 1)
+
+
+def test_pruning_holds_the_limits_and_touches_nothing_else(shop: Workshop, tier: Tier) -> None:
+    paths = shop.many(range(3))
+    tier.build("first", paths)
+    tier.write("v1/notes", b"mine")
+    size = sum(map(len, (tier.files("entry") | tier.files("blob")).values()))
+    client = {"KERNELYARD_SHARED_OPTIONS": json.dumps(tier.options)}
+    words = ("cache", "prune-shared", "--shared", tier.url)
+    assert shop.run(*words, "--size", f"{size - 1}B", "--days", 1, env=client)[0] == "1 files deleted\n"
+    shop.run(*words, "--days", 0, env=client)
+    assert list(tier.files("")) == ["v1/notes"]
+    tier.build("first", paths)
+    assert tier.build("second", paths).hits == 3
+
+
+def test_an_object_that_is_whole_but_does_not_load_is_rebuilt_for_everyone(
+    shop: Workshop, caplog: pytest.LogCaptureFixture
+) -> None:
+    paths, tier = shop.many([0]), Tier(shop, str(shop.folder / "shared"))
+    tier.build("first", paths)
+    with Cache(shop.folder / "first", 1 << 30, sharing=Sharing(tier.url)) as cache:
+        (key,) = cache.keys_named(shop.runs()[0])
+        cache.put_many({key: Entry("artifact", key.name.encode(), b"for another machine")})
+    assert tier.build("second", paths).compiled == 1
+    assert caplog.text.count("cannot be loaded") == 1
+    assert tier.build("third", paths).hits == 1
 
 
 def assert_one_warning(shop: Workshop, caplog: pytest.LogCaptureFixture, words: str, **options: Any) -> None:

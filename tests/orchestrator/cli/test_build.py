@@ -57,6 +57,8 @@ def test_inputs_that_fail_give_status_1_and_the_rest_are_built(shop: Workshop) -
         "build g.json --jobs 0",
         "stats --config absent.toml",
         "cache prune --cache-size huge",
+        "cache prune-shared --shared tier",
+        "cache prune-shared --shared tier --size huge",
     ],
 )
 def test_a_wrong_call_gives_status_2(shop: Workshop, words: str) -> None:
