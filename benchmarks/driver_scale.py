@@ -26,7 +26,7 @@ from kernelyard.orchestrator.build.pipeline import build_paths
 from kernelyard.orchestrator.build.plan import Plan
 from kernelyard.orchestrator.build.setting import open_setting
 from kernelyard.orchestrator.config import Options
-from kernelyard.orchestrator.importers.files import read_sources
+from kernelyard.orchestrator.front import fused_sources
 from kernelyard.orchestrator.passes.split import split
 
 
@@ -45,7 +45,7 @@ class Measured:
 def one_input_per_kernel(paths: list[Path], options: Options) -> list[Path]:
     """Inputs that only repeat a kernel would be charged to the few kernels that differ."""
     with open_setting(options.model_copy(update={"read_only": True})) as setting:
-        sources = list(read_sources(paths))
+        sources = fused_sources(paths, options)
         plan = Plan(sources, setting.backend, split, strict=False)
     return list({tuple(it.kernel.name for it in steps): sources[n].path for n, steps in plan.steps.items()}.values())
 
@@ -59,7 +59,10 @@ def measure(paths: list[Path], options: Options) -> Measured:
     during = sum(now - then for (_, then), (done, now) in itertools.pairwise(marks) if done)
     after = start + total - marks[-1][1]
     with open_setting(options) as setting:
-        plan, ledger = Plan(list(read_sources(paths)), setting.backend, split, False), Ledger(lambda done, total: None)
+        plan, ledger = (
+            Plan(fused_sources(paths, options), setting.backend, split, False),
+            Ledger(lambda done, total: None),
+        )
         drive(plan, setting.memo, None, ledger)
     outcomes = {step.kernel: ledger.outcomes[step.kernel.name] for steps in plan.steps.values() for step in steps}
     compiles = {kernel: outcome.seconds for kernel, outcome in outcomes.items() if isinstance(outcome, Artifact)}

@@ -47,11 +47,22 @@ class Options(BaseModel):
     timeout: Annotated[float, Field(gt=0, le=10**6)] = 300.0
     compiler_memory: Annotated[ByteSize, Field(ge=2**27)] = ByteSize(8 * 2**30)
     strict: bool = False
+    cost_split: bool = False
+    op_level: Annotated[int, Field(ge=0)] = 2
+    enable_ops: tuple[str, ...] = ()
+    disable_ops: tuple[str, ...] = ()
+    enable_ops_only: tuple[str, ...] = ()
+    dump: Path | None = None
 
-    @field_validator("cache_dir")
+    @field_validator("cache_dir", "dump")
     @classmethod
     def _in_home(cls, path: Path) -> Path:
         return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+
+    @field_validator("enable_ops", "disable_ops", "enable_ops_only", mode="before")
+    @classmethod
+    def _from_commas(cls, names: object) -> object:
+        return names.replace(",", " ").split() if isinstance(names, str) else names
 
     @field_validator("shared", mode="before")
     @classmethod
@@ -108,7 +119,7 @@ def _read(path: Path) -> dict[str, Any]:
         settings = tomllib.loads(read_text(path))
     except (InputError, tomllib.TOMLDecodeError) as error:
         raise UsageError(f"{path} is not a configuration that can be used: {error}") from None
-    for name in ("cache_dir", "shared"):
+    for name in ("cache_dir", "shared", "dump"):
         if isinstance(folder := settings.get(name), str) and folder[:1] not in ("", "~") and "://" not in folder:
             settings[name] = path.parent / folder
     return settings

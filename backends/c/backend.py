@@ -103,7 +103,8 @@ class CBackend:
                 if split := objection(unit):
                     outcomes[unit.name] = split
                 else:
-                    sources.setdefault(chosen, []).append(render(unit, chosen))
+                    source = render(unit, chosen)
+                    sources.setdefault(chosen, []).append(source)
             except Exception:
                 outcomes[unit.name] = Crashed(traceback.format_exc())
         for chosen, batch in sources.items():

@@ -24,6 +24,7 @@ from kernelyard.orchestrator.vocabulary.expanders import is_expanded
 logger = logging.getLogger("kernelyard.akg")
 
 DUMP_FILE = Path("graph_kernel_dump", "graph_kernel_split_mode.txt")
+_OUR_OWN = {"Window", "Position", "SegmentSum"}
 
 
 class Flags(BaseModel):
@@ -133,7 +134,7 @@ def estimate_ops(json_str: str) -> tuple[list[int], int, str, None] | None:
 
 
 def get_op_expander(json_str: str) -> str:
-    """One high-level op as a description of primitives. Empty if it is malformed, or has no expander."""
+    """One high-level op as a description of primitives. Empty if it is malformed, or MindSpore should keep the op."""
     try:
         op = json_object(json_str)
         name = str(op.get("name"))
@@ -149,7 +150,11 @@ def get_op_expander(json_str: str) -> str:
             "op_desc": [op | {"input_desc": [inputs], "output_desc": outputs}],
             "output_desc": outputs,
         }
-        return json.dumps(descriptions.write(mindspore.read(alone, name), name, str(op.get("process", "cpu"))))
+        graph = mindspore.read(alone, name)
+        if unknown := _OUR_OWN.intersection(it.name for it in graph.ops):
+            logger.info("the expansion of %r needs %s, which MindSpore does not have", name, min(unknown))
+            return ""
+        return json.dumps(descriptions.write(graph, name, str(op.get("process", "cpu"))))
     except InputError as error:
         logger.error("cannot expand the op: %s", error)
         return ""

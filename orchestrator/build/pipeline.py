@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import closing
-from pathlib import Path
 
 from kernelyard.backends.base import Artifact, Linker, Split
 from kernelyard.backends.errors import LoadError
@@ -16,18 +15,19 @@ from kernelyard.orchestrator.build.result import BuildResult, FileError, Summary
 from kernelyard.orchestrator.build.setting import Setting, open_setting
 from kernelyard.orchestrator.build.supply import Supply
 from kernelyard.orchestrator.config import Options
-from kernelyard.orchestrator.importers.files import Source, read_sources
+from kernelyard.orchestrator.front import Input, fused_sources
+from kernelyard.orchestrator.importers.files import Source
 from kernelyard.orchestrator.passes.split import split
 from kernelyard.orchestrator.runtime.program import Program
 
 logger = logging.getLogger("kernelyard.build")
 
 
-def build_paths(paths: Iterable[Path], options: Options, progress: Progress = lambda done, total: None) -> BuildResult:
+def build_paths(paths: Iterable[Input], options: Options, progress: Progress = lambda done, total: None) -> BuildResult:
     """Build every input that can be built; the others are in the summary's errors."""
     started, ledger = time.monotonic(), Ledger(progress)
     with open_setting(options) as setting:
-        sources = list(read_sources(paths))
+        sources = fused_sources(paths, options)
         with closing(Compiler(setting.backend, setting.memo.labels, setting.memo.limits, options)) as compiler:
             supply = None if options.fail_on_miss or options.toolchain else Supply(setting.memo, compiler, started)
             plan, link = _build_and_load(sources, setting, supply, ledger, options)

@@ -33,10 +33,17 @@ _FLAGS: dict[str, tuple[type, str | None, str]] = {
     "jobs": (int, "N", "Compilers at a time. Default: the usable cores."),
     "timeout": (float, "SECONDS", "For one compiler run. Default: 300."),
     "strict": (bool, None, "Stop if the code generator raises, instead of splitting."),
+    "cost_split": (bool, None, "Split given fused nodes by the cost model."),
+    "op_level": (int, "N", "Fuse ops up to this level: 0, 1 or 2 (the default)."),
+    "enable_ops": (str, "OPS", "Fuse these ops too, separated by commas."),
+    "disable_ops": (str, "OPS", "Do not fuse these ops."),
+    "enable_ops_only": (str, "OPS", "Fuse only these ops."),
+    "dump": (Path, "DIR", "Write each graph after each pass, as text, Graphviz and JSON."),
     "config": (Path, "FILE", "A TOML file of options."),
     "verbose": (bool, None, "Say why each node is split."),
 }
 BUILD_FLAGS = tuple(_FLAGS)
+FUSION_FLAGS = ("cost_split", "op_level", "enable_ops", "disable_ops", "enable_ops_only")
 
 
 def with_options(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -14,6 +14,7 @@ from kernelyard.orchestrator.build.pipeline import build_paths
 from kernelyard.orchestrator.build.result import BuildResult
 from kernelyard.orchestrator.cli import upkeep
 from kernelyard.orchestrator.cli.flags import BUILD_FLAGS, Json, Paths, with_options
+from kernelyard.orchestrator.cli.split import split
 from kernelyard.orchestrator.cli.terminal import printable, progress_bar, say
 from kernelyard.orchestrator.config import Options
 from kernelyard.orchestrator.report.explain import explain_paths
@@ -28,6 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(upkeep.app, name="cache")
+app.command()(split)
 
 
 def _build(paths: list[Path], options: Options) -> BuildResult:
@@ -70,13 +72,8 @@ def verify(
             verdicts.append(verify_program(program, max_elements))
             progress(len(verdicts), len(programs))
     for verdict in verdicts:
-        if verdict.fault or verdict.skipped:
-            print(
-                printable(
-                    f"{verdict.path}: "
-                    + (f"wrong: {verdict.fault}" if verdict.fault else f"not run: {verdict.skipped}")
-                )
-            )
+        if remark := verdict.fault or verdict.skipped:
+            print(printable(f"{verdict.path}: {'wrong' if verdict.fault else 'not run'}: {remark}"))
     wrong, skipped = sum(bool(it.fault) for it in verdicts), sum(bool(it.skipped) for it in verdicts)
     print(f"{len(programs)} built, {len(programs) - skipped} run, {wrong} wrong")
     raise typer.Exit(1 if wrong or result.summary.errors else 0)

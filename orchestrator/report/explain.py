@@ -9,7 +9,7 @@ from kernelyard.orchestrator.build.plan import Plan, Step
 from kernelyard.orchestrator.build.result import FileError
 from kernelyard.orchestrator.build.setting import Setting, open_setting
 from kernelyard.orchestrator.config import Options
-from kernelyard.orchestrator.importers.files import read_sources
+from kernelyard.orchestrator.front import fused_sources
 from kernelyard.orchestrator.passes.split import split
 
 _FAILURES: dict[type, str] = {
@@ -49,7 +49,7 @@ class Explanation:
 def explain_paths(paths: Iterable[Path], options: Options) -> Explanation:
     """Follow the plan as far as the cache remembers it."""
     with open_setting(options.model_copy(update={"read_only": True})) as setting:
-        sources = list(read_sources(paths))
+        sources = fused_sources(paths, options)
         plan = Plan(sources, setting.backend, split, options.strict)
         seen: dict[tuple[int, str], Step] = {}
         known: dict[str, Outcome] = {}

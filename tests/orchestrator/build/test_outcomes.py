@@ -173,10 +173,7 @@ def test_no_compiler_is_one_clear_error(shop: Workshop) -> None:
     assert kernelyard.stats().entries == 0
 
 
-ALONE = pytest.mark.xfail(raises=ZeroDivisionError, reason="the C backend compiles a batch that has no source left")
-
-
-@pytest.mark.parametrize("companions", [1, pytest.param(0, marks=ALONE)])
+@pytest.mark.parametrize("companions", [1, 0])
 def test_a_generator_that_raises_warns_and_splits_unless_strict(
     shop: Workshop, monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture, companions: int
 ) -> None:

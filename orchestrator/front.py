@@ -1,0 +1,49 @@
+"""The front half of a build: inputs are read, and their fused nodes decided."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from kernelyard.backends.errors import UsageError
+from kernelyard.backends.ir.graph import Graph
+from kernelyard.orchestrator.config import Options
+from kernelyard.orchestrator.exporters import graph_json
+from kernelyard.orchestrator.exporters.drawing import as_dot, as_text
+from kernelyard.orchestrator.importers import builder
+from kernelyard.orchestrator.importers.files import Source, read_sources
+from kernelyard.orchestrator.passes.cluster import OpFilter
+from kernelyard.orchestrator.passes.cost import machine_for
+from kernelyard.orchestrator.passes.fuse import Observer, fuse
+
+Input = Path | builder.Graph
+
+
+def fused_sources(inputs: Iterable[Input], options: Options) -> list[Source]:
+    """A source for each input file or graph, in order."""
+    ops = OpFilter(options.op_level, options.enable_ops_only, options.enable_ops, options.disable_ops)
+    sources = list(read_sources(inputs))
+    for number, source in enumerate(sources):
+        if source.graph:
+            observe = _dumper(options.dump, number, source.path) if options.dump else lambda *_: None
+            graph = fuse(source.graph, machine_for(options.target), ops, options.cost_split, observe)
+            sources[number] = replace(source, graph=graph)
+    return sources
+
+
+def _dumper(folder: Path, number: int, path: Path) -> Observer:
+    stem, passes = re.sub(r"[^\w-]", "_", path.stem, flags=re.ASCII)[:100], count()
+
+    def dump(name: str, graph: Graph) -> None:
+        start = f"{number:04}-{stem}.{next(passes)}-{name}"
+        texts = {"txt": as_text(graph), "dot": as_dot(graph), "json": json.dumps(graph_json.write(graph), indent=1)}
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for suffix, text in texts.items():
+                (folder / f"{start}.{suffix}").write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise UsageError(f"cannot dump to {folder}: {error.strerror}") from None
+
+    return dump
