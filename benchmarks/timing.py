@@ -1,0 +1,34 @@
+"""What the benchmarks share."""
+
+import math
+import platform
+import time
+from pathlib import Path
+
+from kernelyard.backends.cores import usable_cores
+
+
+def best_seconds(call, budget=0.2):
+    """The fastest of many calls, after a pause in which another library's threads stop spinning."""
+    time.sleep(0.05)
+    call()
+    best, calls, end = math.inf, 0, time.perf_counter() + budget
+    while calls < 5 or time.perf_counter() < end:
+        start = time.perf_counter()
+        call()
+        best, calls = min(best, time.perf_counter() - start), calls + 1
+    return best
+
+
+def race(*calls, rounds=3):
+    """Each call's best time, taking turns."""
+    return [min(times) for times in zip(*([best_seconds(call) for call in calls] for _ in range(rounds)), strict=True)]
+
+
+def machine():
+    models = [
+        line.partition(":")[2].strip()
+        for line in Path("/proc/cpuinfo").read_text().splitlines()
+        if "model name" in line
+    ]
+    return f"{next(iter(models), platform.machine())}, {usable_cores()} cores"
