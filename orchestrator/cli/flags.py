@@ -43,7 +43,6 @@ _FLAGS: dict[str, tuple[type, str | None, str]] = {
     "verbose": (bool, None, "Say why each node is split."),
 }
 BUILD_FLAGS = tuple(_FLAGS)
-FUSION_FLAGS = ("cost_split", "op_level", "enable_ops", "disable_ops", "enable_ops_only")
 
 
 def with_options(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:

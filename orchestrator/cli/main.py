@@ -29,7 +29,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(upkeep.app, name="cache")
-app.command()(split)
 
 
 def _build(paths: list[Path], options: Options) -> BuildResult:
@@ -93,6 +92,9 @@ def explain(
     for error in explanation.errors:
         say(f"error: {error['path']}: {error['message']}")
     raise typer.Exit(1 if explanation.errors else 0)
+
+
+app.command()(split)
 
 
 @app.command()

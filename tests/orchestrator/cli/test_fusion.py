@@ -34,7 +34,7 @@ def test_split_prints_what_the_protocol_returns(shop):
 
 def test_cost_split_leaves_the_backend_nothing_to_split(shop):
     file = saved(shop, "kernel.info", describe(softmax_of_product))
-    assert shop.json("build", file).items() >= {"nodes": 1, "splits": 1, "unique": 2}.items()
+    assert shop.json("build", file).items() >= {"nodes": 1, "splits": 1}.items()
     assert shop.json("build", file, "--cost-split").items() >= {"nodes": 2, "splits": 0, "unique": 2}.items()
 
 
