@@ -59,7 +59,8 @@ static void copy_columns(ky_cursor to, ky_cursor from, int64_t rows, int64_t beg
 
 static void copy(ky_cursor to, ky_cursor from, int64_t rows, int64_t columns, int size) {
     if (from.column == size && to.row == size && to.column != size)
-        return copy((ky_cursor){to.at, to.column, to.row}, (ky_cursor){from.at, from.column, from.row}, columns, rows, size);
+        return copy((ky_cursor){to.at, to.column, to.row}, (ky_cursor){from.at, from.column, from.row}, columns, rows,
+                    size);
     int64_t done_rows = 0, done_columns = 0;
     if (from.row == size && to.column == size && rows > 1 && (size == 2 || size == 4)) {
         done_rows = KY_LANES == 16 ? rows : rows - rows % KY_LANES;

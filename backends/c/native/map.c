@@ -49,7 +49,8 @@ static void finish(const ky_call *call, ky_cursor block, int64_t row, int64_t ro
         int64_t rest = row;
         for (int axis = view.row_axis; axis >= 0; rest /= call->sizes[axis--]) view.at[axis] = rest % call->sizes[axis];
         view.rows = ky_min(end - row, KY_TILE / columns);
-        if (view.row_axis != KY_NO_AXIS) view.rows = ky_min(view.rows, call->sizes[view.row_axis] - view.at[view.row_axis]);
+        if (view.row_axis != KY_NO_AXIS)
+            view.rows = ky_min(view.rows, call->sizes[view.row_axis] - view.at[view.row_axis]);
         run_tile(call, call->nest->passes, &view);
     }
 }

@@ -4,7 +4,13 @@
 #include "vector.h"
 
 #define KY_INFINITY __builtin_inff()
-#define KY_LANEWISE(type, expression) ({ type result; KY_FOR_LANES result[lane] = (expression); result; })
+#define KY_LANEWISE(type, expression)    \
+    ({                                   \
+        type result;                     \
+        KY_FOR_LANES                     \
+            result[lane] = (expression); \
+        result;                          \
+    })
 #define ky_test(comparison) ky_convert(comparison, ky_bool)
 #define ky_f(x) ky_splat_float32(x)
 #define ky_pick ky_select_float32
@@ -119,7 +125,8 @@ static inline ky_float32 ky_pow_float32(ky_float32 x, ky_float32 y) {
     ky_float32 exponent;
     const ky_float32 size = ky_abs_float32(x);
     const ky_float64 f = ky_convert(ky_split_power(size, &exponent), ky_float64), s = f / (2. + f), z = s * s;
-    const ky_float64 series = 2. + z * (2. / 3 + z * (2. / 5 + z * (2. / 7 + z * (2. / 9 + z * (2. / 11 + z * (2. / 13))))));
+    const ky_float64 series =
+        2. + z * (2. / 3 + z * (2. / 5 + z * (2. / 7 + z * (2. / 9 + z * (2. / 11 + z * (2. / 13))))));
     const ky_float64 t = ky_convert(y, ky_float64) * (ky_convert(exponent, ky_float64) * KY_LN2 + s * series);
     const ky_float32 rough = ky_convert(t, ky_float32), n = ky_doublings(rough);
     ky_float32 result = ky_exp_scaled(ky_convert(t - ky_convert(n, ky_float64) * KY_LN2, ky_float32), n);

@@ -36,7 +36,7 @@ typedef struct {
     const ky_call *call;
     const ky_services *services;
     const geometry *shape;
-    int size; /* of the operands' elements */
+    int size;                                   /* of the operands' elements */
     int64_t height, width, slice, across, down; /* of a block, and how many there are */
     char *workspace;
     int64_t thread_bytes;
@@ -45,7 +45,8 @@ typedef struct {
 KY_INLINE void convert_run(float *to, const char *from, int64_t count, const int size) {
     int64_t at = 0;
     for (; at + KY_LANES <= count; at += KY_LANES, from += KY_LANES * size)
-        ky_store(float32, 32, to + at, size == 2 ? ky_load(float16, 16, from, KY_LANES) : ky_load(float32, 32, from, KY_LANES), KY_LANES);
+        ky_store(float32, 32, to + at,
+                 size == 2 ? ky_load(float16, 16, from, KY_LANES) : ky_load(float32, 32, from, KY_LANES), KY_LANES);
     const int n = count - at;
     if (n) ky_store(float32, 32, to + at, size == 2 ? ky_load(float16, 16, from, n) : ky_load(float32, 32, from, n), n);
 }
@@ -69,16 +70,18 @@ static void fetch(const product_job *job, float *to, int64_t pitch, const char *
 }
 
 /* The right operand as panels of PANEL columns. A dense one is read row by row, as the prefetcher likes. */
-static void pack_right(const product_job *job, float *to, const char *from, int64_t start, int64_t depth, int64_t column,
-                       int64_t columns) {
+static void pack_right(const product_job *job, float *to, const char *from, int64_t start, int64_t depth,
+                       int64_t column, int64_t columns) {
     const geometry *shape = job->shape;
     const int size = job->size;
     if (columns % PANEL) __builtin_memset(to + columns / PANEL * PANEL * depth, 0, PANEL * depth * sizeof *to);
     if (!shape->panel && shape->right_column == 1) {
         from += (start * shape->right_depth + column) * size;
         for (int64_t k = 0; k < depth; k++, to += PANEL, from += shape->right_depth * size) {
-            for (int64_t at = 0; at < columns * size; at += 64) __builtin_prefetch(from + 4 * shape->right_depth * size + at);
-            for (int64_t at = 0; at < columns; at += PANEL) fetch_run(to + at * depth, from + at * size, ky_min(PANEL, columns - at), size);
+            for (int64_t at = 0; at < columns * size; at += 64)
+                __builtin_prefetch(from + 4 * shape->right_depth * size + at);
+            for (int64_t at = 0; at < columns; at += PANEL)
+                fetch_run(to + at * depth, from + at * size, ky_min(PANEL, columns - at), size);
         }
         return;
     }
@@ -90,32 +93,37 @@ static void pack_right(const product_job *job, float *to, const char *from, int6
             row = ky_min(shape->panel, shape->columns - first), step = 1, offset = first * shape->depth + within;
             count = ky_min(count, row - within);
         }
-        fetch(job, to + at / PANEL * PANEL * depth + at % PANEL, PANEL, from + (offset + start * row) * size, row, step, depth, count);
+        fetch(job, to + at / PANEL * PANEL * depth + at % PANEL, PANEL, from + (offset + start * row) * size, row, step,
+              depth, count);
     }
 }
 
 /* One row of a convolution's left operand: what the window sees at one pixel, as runs of adjacent elements. */
-static void fetch_window(const product_job *job, float *to, const char *from, int64_t pixel, int64_t start, int64_t depth) {
+static void fetch_window(const product_job *job, float *to, const char *from, int64_t pixel, int64_t start,
+                         int64_t depth) {
     const geometry *shape = job->shape;
     const int64_t channels = shape->left_batch, line = pixel / shape->result.width;
     const int64_t top = line % shape->result.height * shape->stride.height - shape->padding.height;
     const int64_t left = pixel % shape->result.width * shape->stride.width - shape->padding.width;
     const int64_t first_line = line / shape->result.height * shape->image.height;
     const int adjacent = shape->dilation.width == 1 && channels == shape->channels;
-    int64_t channel = start % channels, i = start / channels / shape->window.width, j = start / channels % shape->window.width;
+    int64_t channel = start % channels, i = start / channels / shape->window.width,
+            j = start / channels % shape->window.width;
     while (depth) {
         const int64_t y = top + i * shape->dilation.height, x = left + j * shape->dilation.width;
         const int inside = y >= 0 && y < shape->image.height && x >= 0 && x < shape->image.width;
         const int64_t taps = inside && adjacent ? ky_min(shape->window.width - j, shape->image.width - x) : 1;
         const int64_t count = ky_min(taps * channels - channel, depth);
         const int64_t offset = ((first_line + y) * shape->image.width + x) * shape->channels + channel;
-        inside ? fetch_run(to, from + offset * job->size, count, job->size) : (void)__builtin_memset(to, 0, count * sizeof *to);
+        inside ? fetch_run(to, from + offset * job->size, count, job->size)
+               : (void)__builtin_memset(to, 0, count * sizeof *to);
         to += count, depth -= count, channel = 0;
         if ((j += taps) == shape->window.width) j = 0, i++;
     }
 }
 
-static void pack_left(const product_job *job, float *to, const char *from, int64_t row, int rows, int64_t start, int64_t depth) {
+static void pack_left(const product_job *job, float *to, const char *from, int64_t row, int rows, int64_t start,
+                      int64_t depth) {
     const geometry *shape = job->shape;
     if (job->call->nest->product->convolution)
         for (int k = 0; k < rows; k++) fetch_window(job, to + k * PITCH, from, row + k, start, depth);
@@ -125,8 +133,8 @@ static void pack_left(const product_job *job, float *to, const char *from, int64
 }
 
 /* Each slice is summed from zero and then added to the block, which keeps long sums accurate. */
-KY_INLINE void multiply_strip(float *block, const float *left, const float *right, int64_t depth, int64_t columns, int add,
-                              const int rows) {
+KY_INLINE void multiply_strip(float *block, const float *left, const float *right, int64_t depth, int64_t columns,
+                              int add, const int rows) {
     for (; columns > 0; columns -= PANEL, block += PANEL) {
         ky_float32 sums[STRIP][2];
 #pragma GCC unroll 12
@@ -149,10 +157,13 @@ KY_INLINE void multiply_strip(float *block, const float *left, const float *righ
     }
 }
 
-static void multiply_rows(float *block, const float *left, const float *right, int64_t depth, int64_t columns, int add, int rows) {
+static void multiply_rows(float *block, const float *left, const float *right, int64_t depth, int64_t columns, int add,
+                          int rows) {
     if (rows == STRIP) return multiply_strip(block, left, right, depth, columns, add, STRIP);
-    for (; rows >= 4; rows -= 4, block += 4 * BLOCK_PITCH, left += 4 * PITCH) multiply_strip(block, left, right, depth, columns, add, 4);
-    for (; rows; rows--, block += BLOCK_PITCH, left += PITCH) multiply_strip(block, left, right, depth, columns, add, 1);
+    for (; rows >= 4; rows -= 4, block += 4 * BLOCK_PITCH, left += 4 * PITCH)
+        multiply_strip(block, left, right, depth, columns, add, 4);
+    for (; rows; rows--, block += BLOCK_PITCH, left += PITCH)
+        multiply_strip(block, left, right, depth, columns, add, 1);
 }
 
 static void multiply_blocks(const void *context, int64_t begin, int64_t end, int thread) {
@@ -163,7 +174,8 @@ static void multiply_blocks(const void *context, int64_t begin, int64_t end, int
     float *block = right + RIGHT_FLOATS;
     for (; begin < end; begin++) {
         const int64_t batch = begin / job->across / job->down;
-        const int64_t row = begin / job->across % job->down * job->height, rows = ky_min(job->height, shape->rows - row);
+        const int64_t row = begin / job->across % job->down * job->height,
+                      rows = ky_min(job->height, shape->rows - row);
         const int64_t column = begin % job->across * job->width, columns = ky_min(job->width, shape->columns - column);
         const char *a = ky_buffer(job->call, product->left) + batch * shape->left_batch * job->size;
         const char *b = ky_buffer(job->call, product->right) + batch * shape->right_batch * job->size;
@@ -186,7 +198,9 @@ static void multiply_blocks(const void *context, int64_t begin, int64_t end, int
 }
 
 /* The size of each of `count` blocks that cover a length in whole units. */
-static int64_t block_size(int64_t length, int64_t count, int64_t unit) { return ky_round_up(ky_ceil_div(length, count), unit); }
+static int64_t block_size(int64_t length, int64_t count, int64_t unit) {
+    return ky_round_up(ky_ceil_div(length, count), unit);
+}
 
 int ky_products(const ky_call *call, const ky_services *services) {
     const geometry *shape = (const geometry *)(call->scalars + call->nest->scalars);
@@ -196,16 +210,20 @@ int ky_products(const ky_call *call, const ky_services *services) {
     /* Few blocks are cut further until the threads get equal shares. No sum's order depends on this. */
     for (int64_t count; (count = shape->batch * down * across) < 4 * call->threads && count % call->threads;) {
         const int64_t height = shape->rows / down, width = shape->columns / across;
-        if (width >= 2 * PANEL && (width >= height || height < 2 * STRIP)) across++;
-        else if (height >= 2 * STRIP) down++;
-        else break;
+        if (width >= 2 * PANEL && (width >= height || height < 2 * STRIP))
+            across++;
+        else if (height >= 2 * STRIP)
+            down++;
+        else
+            break;
     }
     job.height = block_size(shape->rows, down, STRIP), job.down = ky_ceil_div(shape->rows, job.height);
     job.width = block_size(shape->columns, across, PANEL), job.across = ky_ceil_div(shape->columns, job.width);
     job.slice = block_size(shape->depth, ky_max(1, ky_ceil_div(shape->depth, SLICE)), 16);
     job.thread_bytes = (LEFT_FLOATS + RIGHT_FLOATS + BLOCK_FLOATS) * sizeof(float) + call->staging;
     if (!(job.workspace = services->workspace(call->threads * job.thread_bytes))) return 0;
-    const double cycles = (double)shape->batch * (shape->rows + 8) * shape->columns * (shape->depth + call->nest->cost) / KY_LANES;
+    const double cycles =
+        (double)shape->batch * (shape->rows + 8) * shape->columns * (shape->depth + call->nest->cost) / KY_LANES;
     services->parallel(multiply_blocks, &job, shape->batch * job.down * job.across, cycles, call->threads);
     return 1;
 }

@@ -17,7 +17,7 @@ enum {
 
 typedef struct {
     const ky_call *call;
-    grid blocks, tiles; /* over the kept axes, and over the reduced ones */
+    grid blocks, tiles;        /* over the kept axes, and over the reduced ones */
     int kept_axis, along_rows; /* the last kept axis, and whether it is a tile's rows */
     int64_t parts, slot_bytes, part_bytes;
     char *staging, *slots;
@@ -28,7 +28,8 @@ static void clear_slots(const reduce_job *job, char *slots, int64_t count) {
     const ky_nest *nest = job->call->nest;
     for (const ky_slot *slot = nest->slots; slot < nest->slots + nest->slot_count; slot++, slots += job->slot_bytes) {
         uint64_t pattern = slot->start;
-        for (int bits = 8 * slot->size; bits < 64; bits *= 2) pattern = (pattern & ((1ull << bits) - 1)) * (1 + (1ull << bits));
+        for (int bits = 8 * slot->size; bits < 64; bits *= 2)
+            pattern = (pattern & ((1ull << bits) - 1)) * (1 + (1ull << bits));
         for (int64_t at = 0; at < count * slot->size; at += 8 * KY_LANES)
             ky_store_64(slots + at, ky_splat_int64(pattern), KY_LANES);
     }
@@ -64,11 +65,13 @@ static void reduce_blocks(const void *context, int64_t begin, int64_t end, int t
     seek(&job->blocks, call, begin, view.at);
     for (; begin < end; begin++, advance(&job->blocks, call, view.at)) {
         clear_slots(job, slots, extent(&job->blocks, call, view.at, job->kept_axis));
-        for (int pass = 0; pass < call->nest->pass_count; pass++) run_pass(job, &call->nest->passes[pass], &view, slots, 0);
+        for (int pass = 0; pass < call->nest->pass_count; pass++)
+            run_pass(job, &call->nest->passes[pass], &view, slots, 0);
     }
 }
 
-/* A piece is one part of one block. Neighbouring pieces are the same part of each block, so they read adjacent memory. */
+/* A piece is one part of one block. Neighbouring pieces are the same part of each block, so they read adjacent memory.
+ */
 static void reduce_pieces(const void *context, int64_t begin, int64_t end, int thread) {
     const reduce_job *job = context;
     const ky_call *call = job->call;
@@ -100,7 +103,9 @@ static int reduce(const ky_call *call) {
     int64_t points = 1;
     for (int axis = 0; axis < nest->rank; points *= call->sizes[axis++])
         cover(nest->reduced >> axis & 1 ? &job.tiles : &job.blocks, call, axis,
-              axis == column_axis ? width : axis == nest->row_axis ? height : 1);
+              axis == column_axis      ? width
+              : axis == nest->row_axis ? height
+                                       : 1);
     if (!job.blocks.count) return 1;
 
     const int few = job.blocks.count < ENOUGH_BLOCKS && !nest->sequential;
@@ -114,7 +119,8 @@ static int reduce(const ky_call *call) {
     job.slots = job.staging + call->threads * call->staging;
 
     const double cycles = cycles_of(call);
-    if (job.parts == 1) parallel(reduce_blocks, &job, job.blocks.count, cycles, call->threads);
+    if (job.parts == 1)
+        parallel(reduce_blocks, &job, job.blocks.count, cycles, call->threads);
     else
         for (job.pass = nest->passes; job.pass < nest->passes + nest->pass_count; job.pass++)
             job.pass->kept ? reduce_pieces(&job, 0, job.blocks.count, 0)

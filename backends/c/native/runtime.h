@@ -35,7 +35,9 @@ struct ky_call {
 /* Returns 0 if memory ran out. */
 typedef int ky_multiplier(const ky_call *call, const ky_services *services);
 
-KY_INLINE char *ky_buffer(const ky_call *call, int buffer) { return buffer < 0 ? 0 : call->arrays[call->slots[buffer]]; }
+KY_INLINE char *ky_buffer(const ky_call *call, int buffer) {
+    return buffer < 0 ? 0 : call->arrays[call->slots[buffer]];
+}
 KY_INLINE int64_t ky_min(int64_t a, int64_t b) { return a < b ? a : b; }
 KY_INLINE int64_t ky_max(int64_t a, int64_t b) { return a > b ? a : b; }
 KY_INLINE int64_t ky_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -91,7 +91,9 @@ static int run_kernel(const script *self, const launch *step, char *const *array
     return 1;
 }
 
-static const ndarray *as_array(const script *self, object *array) { return (void *)((char *)array + self->type_offset); }
+static const ndarray *as_array(const script *self, object *array) {
+    return (void *)((char *)array + self->type_offset);
+}
 
 static int accept_arguments(const script *self, const input *inputs, object *arguments, char **arrays) {
     if (PyTuple_Size(arguments) != self->inputs) return 0;
@@ -116,7 +118,8 @@ static object *allocate_outputs(const script *self, const output *outputs, char 
     object *results = PyTuple_New(self->outputs);
     for (int64_t k = 0; results && k < self->outputs; k++) {
         Py_IncRef(outputs[k].given);
-        object *result = outputs[k].given ? outputs[k].given : PyObject_CallObject(self->allocate, outputs[k].arguments);
+        object *result =
+            outputs[k].given ? outputs[k].given : PyObject_CallObject(self->allocate, outputs[k].arguments);
         if (!result) return Py_DecRef(results), (object *)0;
         arrays[k] = as_array(self, result)->data;
         PyTuple_SetItem(results, k, result);
@@ -134,7 +137,8 @@ static int run_launches(const script *self, const int64_t *places, char **arrays
     for (int64_t k = 0; k < self->launches; k++)
         if (!run_kernel(self, &launches[k], arrays)) return 0;
     const assignment *copies = (const assignment *)(launches + self->launches);
-    for (int64_t k = 0; k < self->copies; k++) __builtin_memcpy(arrays[copies[k].to], arrays[copies[k].from], copies[k].bytes);
+    for (int64_t k = 0; k < self->copies; k++)
+        __builtin_memcpy(arrays[copies[k].to], arrays[copies[k].from], copies[k].bytes);
     return 1;
 }
 
@@ -146,7 +150,8 @@ static object *execute(object *state, object *arguments) {
     char *few[256], **arrays = count <= 256 ? few : malloc(count * sizeof *arrays);
     if (!arrays) return PyErr_NoMemory();
     object *results = self->none;
-    if (!accept_arguments(self, inputs, arguments, arrays)) Py_IncRef(results);
+    if (!accept_arguments(self, inputs, arguments, arrays))
+        Py_IncRef(results);
     else if ((results = allocate_outputs(self, outputs, arrays + self->inputs))) {
         void *interpreter = PyEval_SaveThread();
         const int done = run_launches(self, (const int64_t *)(outputs + self->outputs), arrays);

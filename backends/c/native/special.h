@@ -52,8 +52,8 @@ KY_INLINE ky_float32 ky_erf_float32(ky_float32 x) {
     const ky_float32 size = ky_abs_float32(x), t = ky_pick(size > 4.f, ky_f(4), size), z = t * t;
     const ky_float32 near =
         ky_poly5(z, 0.12837912f, -0.37612325f, 0.11280175f, -0.026711227f, 0.004917484f, -0.00056312163f);
-    const ky_float32 root = ky_poly6(
-        t, 1.0008357f, -0.14506447f, -0.061419815f, -0.011379311f, 0.012928656f, -0.0024704398f, 0.00014992262f);
+    const ky_float32 root = ky_poly6(t, 1.0008357f, -0.14506447f, -0.061419815f, -0.011379311f, 0.012928656f,
+                                     -0.0024704398f, 0.00014992262f);
     const ky_float32 square = root * root, fourth = square * square;
     return ky_times_sign(ky_pick(size < 1.f, ky_fma(t, near, t), ky_fma(-fourth, fourth, ky_f(1))), x);
 }
@@ -72,7 +72,8 @@ KY_INLINE ky_float32 ky_remainder_half_pi(ky_float32 x, ky_float32 n) {
 
 /* Only the huge lanes are replaced, so that no result depends on its neighbours. */
 static __attribute__((noinline, cold)) ky_float32 ky_huge_wave(ky_float32 y, ky_float32 x, ky_bool huge, int turns) {
-    KY_FOR_LANES if (huge[lane]) y[lane] = turns ? __builtin_cosf(x[lane]) : __builtin_sinf(x[lane]);
+    KY_FOR_LANES
+        if (huge[lane]) y[lane] = turns ? __builtin_cosf(x[lane]) : __builtin_sinf(x[lane]);
     return y;
 }
 
@@ -132,8 +133,8 @@ KY_INLINE ky_float32 ky_atan2_float32(ky_float32 y, ky_float32 x) {
     const ky_bool steep = rise > run;
     const ky_float32 ratio = ky_pick(steep, run, rise) / ky_pick(steep, rise, run);
     const ky_float32 q = ky_pick(rise == run, ky_pick(run == 0.f, run, ky_f(1)), ratio), z = q * q;
-    const ky_float32 p = ky_poly7(
-        z, -0.33333153f, 0.19993769f, -0.14211024f, 0.10665892f, -0.07551989f, 0.04320933f, -0.01636643f, 0.002920328f);
+    const ky_float32 p = ky_poly7(z, -0.33333153f, 0.19993769f, -0.14211024f, 0.10665892f, -0.07551989f, 0.04320933f,
+                                  -0.01636643f, 0.002920328f);
     const ky_float32 arc = ky_fma(q * z, p, q), acute = ky_pick(steep, KY_HALF_PI - arc, arc);
     return ky_times_sign(ky_pick((ky_int32)x < 0, (float)KY_PI - acute, acute), y);
 }

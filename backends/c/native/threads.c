@@ -10,7 +10,7 @@
 #include "runtime.h"
 
 enum {
-    THREAD_CYCLES = 6000, /* the least work that pays for another thread */
+    THREAD_CYCLES = 6000,      /* the least work that pays for another thread */
     SPIN_NANOSECONDS = 200000, /* long enough to span the gap between calls, short enough to share cores */
     CLAIMS_PER_SHARE = 8,
 };
@@ -102,7 +102,8 @@ static void hire(int workers) {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    for (pthread_t id; pool.workers < workers && !pthread_create(&id, 0, work, (void *)(pool.workers + 1L)); pool.workers++)
+    for (pthread_t id; pool.workers < workers && !pthread_create(&id, 0, work, (void *)(pool.workers + 1L));
+         pool.workers++)
         pthread_detach(id);
     pthread_sigmask(SIG_SETMASK, &before, 0);
 }

@@ -6,7 +6,8 @@
 
 #if defined __AVX512F__
 #define KY_LANES 16
-#define KY_EACH_LANE(f) {f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)}
+#define KY_EACH_LANE(f) \
+    {f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)}
 #elif defined __AVX2__
 #define KY_LANES 8
 #define KY_EACH_LANE(f) {f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)}
@@ -41,24 +42,22 @@ typedef ky_uint64 ky_complex64; /* the real part in the low half */
 KY_INLINE int ky_lanes(int64_t left) { return left < KY_LANES ? left : KY_LANES; }
 
 /* ky_load_BITS and ky_store_BITS touch the first n elements only. Loads leave the other lanes zero. */
-#define KY_COPYING_MOVES(bits)                                        \
-    KY_INLINE ky_int##bits ky_load_##bits(const void *at, int n) {    \
-        ky_int##bits v = {0};                                         \
-        __builtin_memcpy(&v, at, n * (bits / 8));                     \
-        return v;                                                     \
-    }                                                                 \
-    KY_INLINE void ky_store_##bits(void *at, ky_int##bits v, int n) { \
-        __builtin_memcpy(at, &v, n * (bits / 8));                     \
-    }
+#define KY_COPYING_MOVES(bits)                                     \
+    KY_INLINE ky_int##bits ky_load_##bits(const void *at, int n) { \
+        ky_int##bits v = {0};                                      \
+        __builtin_memcpy(&v, at, n * (bits / 8));                  \
+        return v;                                                  \
+    }                                                              \
+    KY_INLINE void ky_store_##bits(void *at, ky_int##bits v, int n) { __builtin_memcpy(at, &v, n * (bits / 8)); }
 
 #if defined __AVX512F__
 #define KY_MASK(n) __builtin_ia32_bzhi_si(0xffff, n)
-#define KY_MASKED_MOVES(bits, element, name)                                                      \
-    KY_INLINE ky_int##bits ky_load_##bits(const void *at, int n) {                                \
-        return (ky_int##bits)__builtin_ia32_load##name(at, (KY_VECTOR(element)){0}, KY_MASK(n));  \
-    }                                                                                             \
-    KY_INLINE void ky_store_##bits(void *at, ky_int##bits v, int n) {                             \
-        __builtin_ia32_store##name(at, (KY_VECTOR(element))v, KY_MASK(n));                        \
+#define KY_MASKED_MOVES(bits, element, name)                                                     \
+    KY_INLINE ky_int##bits ky_load_##bits(const void *at, int n) {                               \
+        return (ky_int##bits)__builtin_ia32_load##name(at, (KY_VECTOR(element)){0}, KY_MASK(n)); \
+    }                                                                                            \
+    KY_INLINE void ky_store_##bits(void *at, ky_int##bits v, int n) {                            \
+        __builtin_ia32_store##name(at, (KY_VECTOR(element))v, KY_MASK(n));                       \
     }
 KY_MASKED_MOVES(8, char, dquqi128_mask)
 KY_MASKED_MOVES(16, short, dquhi256_mask)
@@ -93,8 +92,10 @@ KY_INLINE ky_int32 ky_load_32(const void *at, int n) {
 }
 
 KY_INLINE void ky_store_32(void *at, ky_int32 v, int n) {
-    if (n < KY_LANES) __builtin_ia32_maskstored256(at, KY_LANE_NUMBERS < n, v);
-    else __builtin_memcpy(at, &v, sizeof v);
+    if (n < KY_LANES)
+        __builtin_ia32_maskstored256(at, KY_LANE_NUMBERS < n, v);
+    else
+        __builtin_memcpy(at, &v, sizeof v);
 }
 #else
 KY_COPYING_MOVES(32)
@@ -103,11 +104,11 @@ KY_COPYING_MOVES(32)
 
 /* Lanes of `a` and `b`, numbered through both, in the constant order `from`. */
 #if defined __clang__
-#define ky_shuffle(a, b, from)                                                                        \
-    ({                                                                                                \
-        __typeof__((a) + (a)) picked;                                                                 \
+#define ky_shuffle(a, b, from)                                                                                    \
+    ({                                                                                                            \
+        __typeof__((a) + (a)) picked;                                                                             \
         _Pragma("unroll") KY_FOR_LANES picked[lane] = ((from)[lane] < KY_LANES ? a : b)[(from)[lane] % KY_LANES]; \
-        picked;                                                                                       \
+        picked;                                                                                                   \
     })
 #else
 #define ky_shuffle(a, b, from) __builtin_shuffle(a, b, ky_convert(from, __typeof__((a) < (b))))
@@ -115,7 +116,12 @@ KY_COPYING_MOVES(32)
 #define ky_swap_lanes(v, distance) ky_shuffle(v, v, KY_LANE_NUMBERS ^ (distance))
 
 /* Where the compiler would go lane by lane, or the builtins differ between compilers, the instruction is named. */
-#define KY_INSTRUCTION(name, type, x) ({ type result; __asm__(name " %1, %0" : "=v"(result) : "v"(x)); result; })
+#define KY_INSTRUCTION(name, type, x)                    \
+    ({                                                   \
+        type result;                                     \
+        __asm__(name " %1, %0" : "=v"(result) : "v"(x)); \
+        result;                                          \
+    })
 
 #if defined __AVX512F__
 KY_INLINE ky_int32 ky_widen_8(ky_int8 v) { return KY_INSTRUCTION("vpmovzxbd", ky_int32, v); }
@@ -129,13 +135,13 @@ KY_INLINE ky_int16 ky_narrow_16(ky_int32 v) { return ky_convert(v, ky_int16); }
 KY_INLINE ky_int8 ky_narrow_8(ky_int32 v) { return ky_convert(ky_narrow_16(v), ky_int8); }
 #endif
 
-#define KY_REGISTER_TYPE(dtype, element, bits)                                                 \
+#define KY_REGISTER_TYPE(dtype, element, bits)                                                         \
     KY_INLINE ky_##dtype ky_splat_##dtype(element x) { return (ky_##dtype)KY_EACH_LANE(KY_THE_SAME); } \
-    KY_INLINE ky_##dtype ky_select_##dtype(ky_bool condition, ky_##dtype yes, ky_##dtype no) { \
-        const ky_int##bits mask = ky_convert(condition, ky_int##bits);                         \
-        return (ky_##dtype)((mask & (ky_int##bits)yes) | (~mask & (ky_int##bits)no));          \
-    }                                                                                          \
-    KY_INLINE ky_##dtype ky_decode_##dtype(ky_int##bits v) { return (ky_##dtype)v; }           \
+    KY_INLINE ky_##dtype ky_select_##dtype(ky_bool condition, ky_##dtype yes, ky_##dtype no) {         \
+        const ky_int##bits mask = ky_convert(condition, ky_int##bits);                                 \
+        return (ky_##dtype)((mask & (ky_int##bits)yes) | (~mask & (ky_int##bits)no));                  \
+    }                                                                                                  \
+    KY_INLINE ky_##dtype ky_decode_##dtype(ky_int##bits v) { return (ky_##dtype)v; }                   \
     KY_INLINE ky_int##bits ky_encode_##dtype(ky_##dtype v) { return (ky_int##bits)v; }
 
 KY_REGISTER_TYPE(int8, int8_t, 8)
@@ -184,21 +190,21 @@ KY_INLINE ky_int16 ky_encode_float16(ky_float32 v) {
 KY_INLINE int64_t ky_wrap_index(int64_t index, int64_t length) { return index < 0 ? index + length : index; }
 
 /* Lane by lane: `index` elements of `stride` along, or zero if it is not within `length`. */
-#define ky_gather(dtype, bits, at, step, index, length, stride, n)                              \
-    ({                                                                                          \
-        ky_int##bits found = {0};                                                               \
-        for (int lane = 0; lane < (n); lane++) {                                                \
-            const uint64_t chosen = ky_wrap_index((index)[lane], (length)[0]);                  \
-            if (chosen < (uint64_t)(length)[0])                                                 \
+#define ky_gather(dtype, bits, at, step, index, length, stride, n)                                   \
+    ({                                                                                               \
+        ky_int##bits found = {0};                                                                    \
+        for (int lane = 0; lane < (n); lane++) {                                                     \
+            const uint64_t chosen = ky_wrap_index((index)[lane], (length)[0]);                       \
+            if (chosen < (uint64_t)(length)[0])                                                      \
                 found[lane] = ((const int##bits##_t *)((at) + lane * (step)))[chosen * (stride)[0]]; \
-        }                                                                                       \
-        ky_decode_##dtype(found);                                                               \
+        }                                                                                            \
+        ky_decode_##dtype(found);                                                                    \
     })
 
 /* The same, when all lanes share the index and are adjacent. */
-#define ky_gather_run(dtype, bits, at, step, index, length, stride, n)                          \
-    ({                                                                                          \
-        const uint64_t chosen = ky_wrap_index((index)[0], (length)[0]);                         \
+#define ky_gather_run(dtype, bits, at, step, index, length, stride, n)                                                 \
+    ({                                                                                                                 \
+        const uint64_t chosen = ky_wrap_index((index)[0], (length)[0]);                                                \
         ky_decode_##dtype(chosen < (uint64_t)(length)[0] ? ky_load_##bits((at) + chosen * (stride)[0] * (bits / 8), n) \
-                                                         : (ky_int##bits){0});                  \
+                                                         : (ky_int##bits){0});                                         \
     })
