@@ -16,7 +16,11 @@ from kernelyard.orchestrator.passes.grouping import Atom, Group, Grouping, in_or
 _LIGHT = (Kind.ELEMENTWISE, Kind.VIEW)
 _STREAMING = (*_LIGHT, Kind.REDUCTION, Kind.SCAN)
 _MOST_TRIALS = 8
+_MOST_REFUSALS = 128
+"""Failed trials of one group. Or an op with thousands of operands would be lowered again for each of them."""
 _MOST_SIBLINGS = 4
+_MOST_NESTS = 16
+"""Neighbours are gathered up to this. Each trial lowers them all, and more would save next to nothing."""
 _MOST_REPEATED_OPS = 8
 _MOST_REPEATS = 4
 _SMALL = 4
@@ -35,6 +39,14 @@ class Rules:
     """Whether a kernel may gather groups that share no loop."""
     reduce_depth: int = -1
     """The most ops before a reduction; negative for any number."""
+
+    def allow(self, ops: Sequence[Op], weight: int) -> bool:
+        """Whether these ops, which count as `weight`, may be one kernel."""
+        return (
+            weight <= self.most_ops
+            and (self.stitch or not _stitches(ops))
+            and (self.reduce_depth < 0 or _reduce_depth(ops) <= self.reduce_depth)
+        )
 
 
 def cost_split(graph: Graph, machine: Machine, rules: Rules = Rules(), whole: Collection[Node] = ()) -> Graph:
@@ -67,7 +79,7 @@ def _own_ops(grouping: Grouping, group: Group) -> list[Op]:
 def divide(
     atoms: Sequence[Atom], results: Iterable[Tensor], machine: Machine, rules: Rules, assigned: Collection[Tensor]
 ) -> Grouping:
-    """Group atoms, which are in topological order. What reads an `assigned` input is never repeated later."""
+    """Group atoms, which are in topological order. What reads or makes an `assigned` tensor is never repeated."""
     search = _Search(Grouping(atoms, results), machine, rules)
     search.fuse_producers()
     if rules.horizontal:
@@ -82,6 +94,14 @@ def divide(
 class _Search:
     def __init__(self, grouping: Grouping, machine: Machine, rules: Rules) -> None:
         self.grouping, self._machine, self._rules = grouping, machine, rules
+        # Reshapes that a product, lookup or join reads: they only rename memory, so nothing flows through them.
+        self._renaming: set[Op] = set()
+        for op in reversed([op for atom in grouping.atoms for op in atom.ops if op.name == "Reshape"]):
+            if not all(self._streams(user) for _, user in grouping.uses.get(op.output, ())):
+                self._renaming.add(op)
+
+    def _streams(self, op: Op) -> bool:
+        return op.kind in _STREAMING and op not in self._renaming
 
     def fuse_producers(self) -> None:
         grouping = self.grouping
@@ -109,7 +129,8 @@ class _Search:
         apart: list[Group] = []
         for group in groups:
             for place in reversed(range(len(apart))[-_MOST_SIBLINGS:]):
-                if merged := self._merged(apart[place], group):
+                roomy = self._cost(apart[place]).nests + self._cost(group).nests <= _MOST_NESTS
+                if roomy and (merged := self._merged(apart[place], group)):
                     apart[place] = merged
                     break
             else:
@@ -130,8 +151,8 @@ class _Search:
         while stack:
             cone.add(number := stack.pop())
             ops = self.grouping.atoms[number].ops
-            if len(cone) > _MOST_REPEATED_OPS or any(
-                op.kind not in _LIGHT or any(x in assigned for x in op.inputs) for op in ops
+            if max(len(cone), len(ops)) > _MOST_REPEATED_OPS or any(
+                op.kind not in _LIGHT or any(x in assigned for x in (*op.inputs, op.output)) for op in ops
             ):
                 return frozenset()
             stack += (self.grouping.before[number] & (home.atoms | home.borrowed)) - cone
@@ -139,13 +160,14 @@ class _Search:
 
     def _try_repeating(self, cone: frozenset[int], home: Group, users: list[Group]) -> None:
         groups = [home, *users]
+        if any(group.refusals >= _MOST_REFUSALS for group in groups):
+            return
         before, saved = [self._cost(group) for group in groups], [user.borrowed for user in users]
         for user in users:
             user.borrowed |= cone
-        after = [self._estimate(group) for group in groups]
-        allowed = all(self._allows(user) for user in users)
+        after = [self._estimate(group) for group in groups] if all(map(self._allows, users)) else []
         if (
-            allowed
+            after
             and all(new.barriers <= old.barriers for old, new in zip(before, after, strict=True))
             and sum(it.seconds for it in after) < sum(it.seconds for it in before)
         ):
@@ -154,6 +176,8 @@ class _Search:
         else:
             for user, borrowed in zip(users, saved, strict=True):
                 user.borrowed = borrowed
+            for group in groups:
+                group.refusals += 1
 
     def _reads(self, group: Group, number: int) -> bool:
         """False if the group is only ordered after the atom."""
@@ -164,44 +188,36 @@ class _Search:
         atoms, rules = self.grouping.atoms, self._rules
         if group.weight + atoms[number].weight > rules.most_ops or rules.reduce_depth >= 0:
             return False
-        made = {op.output for op in atoms[number].ops}
-        uses = [
-            (x, op) for later in self.grouping.later[number] for op in atoms[later].ops for x in op.inputs if x in made
-        ]
+        made = (op.output for op in atoms[number].ops)
+        uses = [(x, op) for x in made for reader, op in self.grouping.uses.get(x, ()) if reader != number]
         return (
             bool(uses)
             and all(op.kind in _LIGHT and op.output not in self.grouping.results for op in atoms[number].ops)
-            and all(
-                op.kind in _STREAMING and (op.kind not in _LIGHT or x.size in (1, op.output.size)) for x, op in uses
-            )
+            and all(self._streams(op) and (op.kind not in _LIGHT or x.size in (1, op.output.size)) for x, op in uses)
         )
 
     def _merged(self, a: Group, b: Group) -> Group | None:
         """Merge two groups if that is allowed and no slower."""
-        if (
-            a.weight + b.weight > self._rules.most_ops
-            or not (union := self.grouping.union(a, b))
-            or not self._allows(union)
-        ):
+        if a.weight + b.weight > self._rules.most_ops or max(a.refusals, b.refusals) >= _MOST_REFUSALS:
             return None
-        first, second, both = self._cost(a), self._cost(b), self._cost(union)
-        if both.barriers > first.barriers + second.barriers or both.seconds > first.seconds + second.seconds:
-            return None
-        if not self._rules.pack and both.nests >= first.nests + second.nests > max(first.nests, second.nests):
-            return None
-        self.grouping.adopt(union)
-        return union
+        union = self.grouping.union(a, b)
+        if union and self._allows(union) and self._pays(self._cost(a), self._cost(b), self._cost(union)):
+            self.grouping.adopt(union)
+            return union
+        a.refusals, b.refusals = a.refusals + 1, b.refusals + 1
+        return None
+
+    def _pays(self, first: Estimate, second: Estimate, both: Estimate) -> bool:
+        packed = both.nests >= first.nests + second.nests > max(first.nests, second.nests)
+        return (
+            both.barriers <= first.barriers + second.barriers
+            and both.seconds <= first.seconds + second.seconds
+            and (self._rules.pack or not packed)
+        )
 
     def _allows(self, group: Group) -> bool:
-        rules = self._rules
-        if group.weight + sum(self.grouping.atoms[number].weight for number in group.borrowed) > rules.most_ops:
-            return False
-        if rules.stitch and rules.reduce_depth < 0:
-            return True
-        ops = self.grouping.ops(group)
-        return (rules.stitch or not _stitches(ops)) and (
-            rules.reduce_depth < 0 or _reduce_depth(ops) <= rules.reduce_depth
-        )
+        weight = group.weight + sum(self.grouping.atoms[number].weight for number in group.borrowed)
+        return self._rules.allow(self.grouping.ops(group), weight)
 
     def _cost(self, group: Group) -> Estimate:
         group.estimate = group.estimate or self._estimate(group)

@@ -21,13 +21,14 @@ class Atom(NamedTuple):
 
 @dataclass(eq=False)
 class Group:
-    """`borrowed` are atoms of earlier groups that this one repeats."""
+    """`borrowed` are atoms of earlier groups that this one repeats. `refusals` counts the trials that it failed."""
 
     atoms: set[int]
     weight: int
     place: int
     borrowed: frozenset[int] = frozenset()
     estimate: Estimate | None = None
+    refusals: int = 0
 
 
 class Grouping:
@@ -38,9 +39,13 @@ class Grouping:
         self.homes: dict[int, Group] = {}
         self.makers = {op.output: number for number, atom in enumerate(atoms) for op in atom.ops}
         self.readers: dict[Tensor, list[int]] = defaultdict(list)
+        self.uses: dict[Tensor, list[tuple[int, Op]]] = defaultdict(list)
         self.before: list[set[int]] = []
         self.later: list[list[int]] = [[] for _ in atoms]
         for number, atom in enumerate(atoms):
+            for op in atom.ops:
+                for x in op.inputs:
+                    self.uses[x].append((number, op))
             inputs = dict.fromkeys(x for op in atom.ops for x in op.inputs if not x.is_scalar)
             for x in inputs:
                 self.readers[x].append(number)
@@ -71,10 +76,9 @@ class Grouping:
         first, second = in_order((a, b))
         ahead = (self.homes[later] for number in first.atoms for later in self.later[number])
         behind = (self.homes.get(earlier, first) for number in second.atoms for earlier in self.before[number])
-        if not any(first.place < group.place < second.place for group in ahead):
-            return Group(a.atoms | b.atoms, a.weight + b.weight, second.place)
-        if not any(first.place < group.place < second.place for group in behind):
-            return Group(a.atoms | b.atoms, a.weight + b.weight, first.place)
+        for others, place in ((ahead, second.place), (behind, first.place)):
+            if not any(first.place < group.place < second.place for group in others):
+                return Group(a.atoms | b.atoms, a.weight + b.weight, place, refusals=max(a.refusals, b.refusals))
         return None
 
     def adopt(self, group: Group) -> None:

@@ -48,6 +48,12 @@ def test_a_product_takes_its_epilogue_but_not_its_operands(machine):
     assert contents(graph) == [["Exp"], ["MatMul", "Add", "Maximum"]]
 
 
+@MACHINES
+def test_a_reshape_does_not_carry_an_operand_into_a_product(machine):
+    graph = fused(lambda g: g.MatMul(g.Reshape(g.Exp(g.input(8, 8, 64)), shape=[64, 64]), g.input(64, 64)), machine)
+    assert contents(graph) == [["Exp"], ["MatMul"]]
+
+
 def test_costly_work_is_not_repeated_under_a_broadcast():
     graph = fused(lambda g: g.Add(g.input(4096, 512), g.Tanh(g.Exp(g.input(512)))))
     assert contents(graph) == [["Exp", "Tanh"], ["Add"]]
@@ -153,6 +159,25 @@ def test_the_work_of_trials_is_linear_in_the_graph(monkeypatch):
         fused(lambda g, length=length: residual_chain(g, length))
         totals.append(sum(lowered))
     assert totals[1] < 11 * totals[0]
+
+
+def test_an_op_with_many_operands_is_not_lowered_for_each(monkeypatch):
+    joins, estimate = [], cost_split.estimate
+
+    def counting(node, machine):
+        joins.extend(op for op in node.ops if op.name == "Concat")
+        return estimate(node, machine)
+
+    monkeypatch.setattr(cost_split, "estimate", counting)
+    monkeypatch.setattr(cost_split, "_MOST_REFUSALS", 4)
+    monkeypatch.setattr(cost_split._Search, "_pays", lambda *_: False)
+    fused(lambda g: g.Concat(*(g.Exp(g.input(4, 4)) for _ in range(40))))
+    assert len(joins) < 10
+
+
+def test_packing_is_bounded():
+    graph = fused(lambda g: [g.Neg(g.input(2 + extra)) for extra in range(40)], GPU)
+    assert [len(ops) for ops in contents(graph)] == [16, 16, 8]
 
 
 DOCUMENTS = {f"random_{seed}": random_graph(seed) for seed in range(1000, 1060)} | CASES
