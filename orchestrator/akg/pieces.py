@@ -27,7 +27,7 @@ def split_description(description: Description, reading: Reading, machine: Machi
     """The pieces, in an order in which they can run."""
     calls, tensors = reading.assembly.calls, reading.assembly.tensors
     needs = _needs(reading)
-    bundles = _bundles(reading, needs, rules.most_ops)
+    bundles = _bundles(reading, needs, rules)
     places = {number: place for place, bundle in enumerate(bundles) for number in bundle}
     atoms = [
         Atom(
@@ -39,8 +39,8 @@ def split_description(description: Description, reading: Reading, machine: Machi
     ]
     outputs = [tensor["tensor_name"] for tensor in description["output_desc"]]
     results = [tensors[name] for name in outputs if name not in reading.meaningless]
-    updates = reading.graph.updates
-    grouping = divide(atoms, [*results, *updates.values()], machine, rules, updates.keys())
+    assigned = {tensor for call in calls.values() for assignment in call.assignments for tensor in assignment}
+    grouping = divide(atoms, [*results, *assigned], machine, rules, assigned)
     groups = [
         [
             (number, place in group.borrowed)
@@ -52,7 +52,8 @@ def split_description(description: Description, reading: Reading, machine: Machi
     contents = _live(reading, groups, outputs)
     name = description.get("op", "kernel")
     if len(contents) < 2:
-        return [description | {"op": f"{name}_0"}]
+        ops = [description["op_desc"][number] for numbers, _, _ in contents for number in numbers]
+        return [description | {"op": f"{name}_0", "op_desc": ops}]
     return [_piece(description, f"{name}_{place}", *content) for place, content in enumerate(contents)]
 
 
@@ -73,8 +74,8 @@ def _needs(reading: Reading) -> list[set[int]]:
     return needs
 
 
-def _bundles(reading: Reading, needs: list[set[int]], most_ops: int) -> list[list[int]]:
-    """Ops that must share a piece because they need each other, and those that should, if a piece has room.
+def _bundles(reading: Reading, needs: list[set[int]], rules: Rules) -> list[list[int]]:
+    """Ops that must share a piece because they need each other, and those that should, if the rules allow.
 
     A fake result means nothing in memory, and a sum into a zeroed input belongs with the write that names that input.
     """
@@ -86,17 +87,21 @@ def _bundles(reading: Reading, needs: list[set[int]], most_ops: int) -> list[lis
             read = [name for name in statements[other].outputs if name in statement.inputs]
             if read and (accumulates or not reading.meaningless.isdisjoint(read)):
                 ties[other].add(number)
-    for bundle in strong_components(ties):
-        for number in bundle if len(bundle) > most_ops else ():
-            ties[number] = needs[number]
     ranks = {number: rank for rank, number in enumerate(calls)}
+    for bundle in strong_components(ties):
+        ops = [op for number in sorted(bundle, key=ranks.__getitem__) for op in calls[number].ops]
+        for number in () if rules.allow(ops, len(bundle)) else bundle:
+            ties[number] = needs[number]
     return [sorted(bundle, key=ranks.__getitem__) for bundle in strong_components(ties)]
 
 
 def _live(
     reading: Reading, groups: list[list[tuple[int, bool]]], outputs: Iterable[str]
 ) -> list[tuple[list[int], list[str], list[str]]]:
-    """For each piece that is needed: its ops, inputs and outputs. A piece never hands on an op that it only repeats."""
+    """For each piece that is needed: its ops, inputs and outputs. A piece never hands on an op that it only repeats.
+
+    The ops keep the parent's order, which decides between writes to one input.
+    """
     wanted = dict.fromkeys(outputs)
     contents = []
     for group in reversed(groups):
@@ -110,10 +115,10 @@ def _live(
                 numbers.append(number)
                 inside |= dict.fromkeys(x for x in reversed(statement.inputs) if isinstance(x, str))
         if numbers:
-            defined = [name for number in numbers for name in reading.statements[number].outputs]
+            defined = dict.fromkeys(name for number in numbers for name in reading.statements[number].outputs)
             inputs = [name for name in reversed(inside) if name not in defined]
             handed_on = [name for name in reversed(defined) if name in wanted and name in made]
-            contents.append((numbers[::-1], inputs, handed_on or defined[:1]))
+            contents.append((sorted(numbers), inputs, handed_on or [*defined][:1]))
             wanted |= dict.fromkeys(inputs)
     return contents[::-1]
 

@@ -55,6 +55,21 @@ def accumulation(d):
     return d.InplaceAssign(d.input(64), total, total, fake_output=True)
 
 
+def two_writes(d):
+    """The swap ties all three together, and the outputs name the later write to `a` first."""
+    a, b = d.input(8), d.input(8)
+    other, early = d.Assign(b, a), d.InplaceAssign(a, d.Neg(b), b)
+    return [d.Assign(a, b), other, early, d.Abs(d.input(9))]
+
+
+def overwritten(d):
+    """The first write is cheap to repeat in its consumer, which runs after the second."""
+    a = d.input(512, 512)
+    early = d.Assign(a, d.Cast(d.input(512, 512, dtype="float16"), dtype="float32"))
+    late = d.Assign(a, d.Abs(d.input(512, 512)))
+    return d.Add(early, d.MatMul(late, late))
+
+
 def dynamic(d):
     x = d.Exp(d.input("s1", 8))
     return d.Sub(x, d.ReduceSum(x, constant([1], "int64"), result=["s1", 1], keep_dims=True))
@@ -92,7 +107,10 @@ def run(description, arrays):
 )
 @pytest.mark.parametrize(
     "define",
-    [softmax, siblings, two_ways, chain, read_after_assignment, read_through_assignment, swap, accumulation, dynamic],
+    [
+        *(softmax, siblings, two_ways, chain, dynamic),
+        *(read_after_assignment, read_through_assignment, swap, accumulation, two_writes),
+    ],
 )
 def test_the_pieces_in_order_give_the_parents_results(define, flags, process):
     parent = describe(define)
@@ -130,6 +148,29 @@ def test_limits_on_size_and_depth(process):
     assert ops(chain, process) == [["Exp", "Neg", "Abs", "ReduceSum"]]
     assert ops(chain, process, composite_op_limit_size=3) == [["Exp"], ["Neg", "Abs", "ReduceSum"]]
     assert ops(chain, process, reduce_fuse_depth=1) == [["Exp", "Neg"], ["Abs", "ReduceSum"]]
+
+
+def test_a_write_is_never_repeated():
+    pieces = ops(overwritten, enable_recompute_fusion=True)
+    assert sum(piece.count("Assign") for piece in pieces) == 2
+
+
+def test_dead_ops_do_not_break_a_limit():
+    def define(d):
+        x = d.input(8, 8)
+        d.Sub(x, d.ReduceMax(x, result=[8, 1], axis=[1], keep_dims=True))
+        return d.Neg(x)
+
+    assert ops(define, composite_op_limit_size=1) == [["Neg"]]
+
+
+def test_writing_an_atomic_sum_does_not_stitch_it():
+    def define(d):
+        x = d.input(8)
+        total = d.ReduceSum(x, result=[1], axis=[0], enable_atomic_add=True)
+        return d.InplaceAssign(d.input(1), total, d.Sub(x, total), result=[8])
+
+    assert ops(define) == [["ReduceSum"], ["Sub", "InplaceAssign"]]
 
 
 def test_names_and_modes():
