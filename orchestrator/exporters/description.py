@@ -31,14 +31,17 @@ def write(graph: Graph, name: str, process: str) -> dict[str, Any]:
         return entry if tensor.value is None else entry | {"value": plain(tensor.value)}
 
     def operation(stated: Restated, output: Tensor) -> dict[str, Any]:
+        layout = {"format": "NHWC"} if stated.name == "Conv2D" else {}
         return {
             "name": stated.name,
             "attr": [
                 {"name": key, "data_type": _KINDS[type(it)], "value": it} for key, it in stated.attributes.items()
             ],
             "impl_path": "",
-            "input_desc": [[described(x) | {"name": f"input_{place}"}] for place, x in enumerate(stated.inputs)],
-            "output_desc": [described(output) | {"name": "output_0"}],
+            "input_desc": [
+                [described(x) | layout | {"name": f"input_{place}"}] for place, x in enumerate(stated.inputs)
+            ],
+            "output_desc": [described(output) | layout | {"name": "output_0"}],
         }
 
     outputs, spoken_for = _outputs(graph)
@@ -84,6 +87,8 @@ def _outputs(graph: Graph) -> tuple[list[Tensor], dict[Tensor, Tensor]]:
 
 def _in_mindspore(op: Op) -> Restated:
     name, inputs, attributes = restate(op)
+    if name == "Conv2D":
+        attributes |= {key: [1, 1, *attributes[key]] for key in ("stride", "dilation")}
     if "dtype" in attributes:
         attributes["dst_type"] = attributes.pop("dtype")
     return Restated("RealDiv" if name == "Div" and op.output.dtype in FLOATS else name, inputs, attributes)

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from descriptions import describe, tensor
 
-from kernelyard import akg
+from kernelyard import akg, expander
 from kernelyard.backends.ir.evaluate import evaluate
 from kernelyard.backends.ir.ops import PRIMITIVES
 from kernelyard.orchestrator.importers import mindspore
 from kernelyard.orchestrator.runtime.verify import random_arguments
+from kernelyard.orchestrator.vocabulary.table import VOCABULARY
 
 
 def negation(size, process="cuda"):
@@ -86,7 +87,26 @@ def test_an_expansion_is_a_description_of_primitives(op):
 
 @pytest.mark.parametrize(
     "text",
-    ["{", "{}", json.dumps(request("Add", [[1], [1]], [[1]])), json.dumps(request("Softmax", [[4]], [[5]]))],
+    [
+        "{",
+        "{}",
+        json.dumps(request("Add", [[1], [1]], [[1]])),
+        json.dumps(request("Softmax", [[4]], [[5]])),
+        json.dumps(request("StridedSlice", [[4]], [[2]], begin=[1], end=[3])),
+        json.dumps(request("ReduceMean", [["s1"]], [[1]])),
+    ],
 )
 def test_no_expansion(text):
     assert akg.get_op_expander(text) == ""
+
+
+def test_a_convolution_keeps_its_layout_in_an_expansion():
+    expander("TestConvolution")(lambda g, x, weights: g.Conv2D(x, weights, stride=[2, 1]))
+    op = request("TestConvolution", [[1, 5, 4, 2], [3, 1, 1, 2]], [[1, 3, 4, 3]])
+    try:
+        expansion = json.loads(akg.get_op_expander(json.dumps(op)))
+    finally:
+        del VOCABULARY["TestConvolution"]
+    graph = mindspore.read(expansion, "op")
+    x, weights = random_arguments(graph, {}, signed=False)
+    np.testing.assert_allclose(evaluate(graph, [x, weights])[graph.outputs[0]], x[:, ::2] @ weights[:, 0, 0].T, 1e-6)
