@@ -115,7 +115,7 @@ class Draft:
 
 
 def _kept_last(letters: str, sizes: Shape, strides: list[list[Size]]) -> tuple[str, Shape, list[list[Size]]]:
-    """A sequential nest is vectorised across a kept axis, so one goes last; and it has at least one axis of each kind."""
+    """A sequential nest is vectorised across a kept axis, so one goes last. It has an axis of each kind."""
     for missing in sorted({"k", "s"} - set(letters := letters.replace("r", "s"))):
         letters, sizes, strides = letters + missing, (*sizes, 1), [[*along, 1] for along in strides]
     last = letters.rindex("k")

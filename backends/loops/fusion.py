@@ -120,6 +120,8 @@ class Fusion:
         if tensor.value is not None and tensor.is_scalar:
             return self._constant(tensor.value, tensor)
         op = self._scope.producers.get(tensor)
+        if op and tensor.size == 0:  # no nest writes it, and the dynamic size that led here must be 0 too
+            return self._constant(identity("Add", tensor.dtype), tensor)
         if op is None:
             return self._load(tensor, at)
         temporary = self._scope.temporaries.get(tensor)

@@ -57,9 +57,11 @@ def _identity(tensor: Tensor) -> Hashable:
 
 def _folded(op: Op) -> Tensor | None:
     values = [x.value for x in op.inputs if x.value is not None]
-    sizes = [size for x in (*op.inputs, op.output) if isinstance(size := x.size, int)]
-    if len(values) < len(op.inputs) or len(sizes) <= len(op.inputs) or op.name in ("Position", "Window"):
+    if len(values) < len(op.inputs) or op.name in ("Position", "Window"):
         return None
+    if not all(isinstance(size, int) for size in op.output.shape):
+        return None
+    sizes = [size for x in (*op.inputs, op.output) if isinstance(size := x.size, int)]
     uniform = all(value.ndim == 0 for value in values)
     if uniform and op.kind is Kind.VIEW:
         return replace(op.output, value=values[0])

@@ -56,6 +56,11 @@ def test_a_large_constant_is_not_made_from_small_ones():
     assert contents(graph) == [["Add"]]
 
 
+def test_an_empty_constant_of_dynamic_shape_is_not_folded():
+    graph = simplify(graph_of(lambda g: [g.Neg(g.input("n")), g.BroadcastTo(2.0, shape=[0, "n"])]))
+    assert contents(graph) == [["Neg", "BroadcastTo"]]
+
+
 def test_an_assignment_is_not_dead_code():
     graph = simplify(graph_of(lambda g: (g.Assign(x := g.input(3), g.Neg(x)), g.Abs(x))[1]))
     assert sorted(contents(graph)[0]) == ["Abs", "Neg"]
