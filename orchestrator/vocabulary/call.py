@@ -1,6 +1,7 @@
 """One op as a file states it, and the means to rewrite it as primitives."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple, TypeVar, cast
@@ -59,6 +60,11 @@ def constant(literal: Literal, dtype: str) -> Tensor:
     return Tensor("constant", dtype, shape, value.reshape(() if value.size == 1 else shape))
 
 
+def _lone(value: Any) -> Any:
+    """The integer in a list of one; anything else as it is."""
+    return value[0] if isinstance(value, list | tuple) and len(value) == 1 and type(value[0]) is int else value
+
+
 @cache
 def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
@@ -81,12 +87,19 @@ class Call:
     assignments: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
     def attribute(self, name: str, kind: Any, default: T = REQUIRED) -> T:
-        """An attribute's value, checked to be of a kind."""
+        """An attribute's value, checked to be of a kind. Files write one integer and a list of it interchangeably."""
         self.asked.add(name)
         value = self.attributes.get(name)
         if value is None and default is REQUIRED:
             raise InputError(f"it needs the attribute {name!r}")
-        return default if value is None else cast(T, validated(_adapter(kind), value, name))
+        if value is None:
+            return default
+        try:
+            return cast(T, validated(_adapter(kind), value, name))
+        except InputError:
+            with suppress(InputError):
+                return cast(T, validated(_adapter(kind), [value] if type(value) is int else _lone(value), name))
+            raise
 
     def integers(self, name: str, default: tuple[int, ...] = REQUIRED) -> tuple[int, ...]:
         """An attribute that is a list of integers, or just one."""
@@ -107,7 +120,7 @@ class Call:
             if size is None:
                 raise InputError(f"{stated!r:.60} is not a size; the inputs' dimensions are {sorted(self.dimensions)}")
             return size
-        return stated if isinstance(stated, Dynamic) else cast(int, validated(_adapter(int), stated, "a size"))
+        return stated if isinstance(stated, Dynamic) else cast(int, validated(_adapter(int), _lone(stated), "a size"))
 
     def open_shape(self, stated: Sequence[Any]) -> OpenShape:
         """A shape in which -1 leaves a size open."""

@@ -2,10 +2,10 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from kernelyard.backends.errors import InputError, UsageError
-from kernelyard.backends.ir.dtypes import FLOATS
+from kernelyard.backends.ir.dtypes import FLOATS, INTEGERS
 from kernelyard.backends.ir.graph import Tensor
 from kernelyard.orchestrator.vocabulary.call import REQUIRED, Call
 from kernelyard.orchestrator.vocabulary.expression import Value, Writer
@@ -13,6 +13,8 @@ from kernelyard.orchestrator.vocabulary.table import ELEMENTWISE, VOCABULARY, Wo
 
 F = TypeVar("F", bound=Callable[..., Any])
 Axes = tuple[int, ...] | int
+Indices = Annotated[Value, "indices"]
+"""An input that, as a bare constant, does not take the dtype of the others."""
 
 _BUILT_IN = f"{__name__.rpartition('.')[0]}."
 _built_in: set[str] = set()
@@ -48,6 +50,7 @@ class _Expansion:
         self._attributes = [it for it in parameters if it.kind is it.KEYWORD_ONLY]
         inputs = [it for it in parameters if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)]
         self._counts = range(sum(it.default is it.empty for it in inputs), len(inputs) + 1)
+        self._indices = {position for position, it in enumerate(inputs) if it.annotation == Indices}
         self._variadic = any(it.kind is it.VAR_POSITIONAL for it in parameters)
 
     def __call__(self, call: Call) -> tuple[Tensor, ...]:
@@ -64,9 +67,13 @@ class _Expansion:
             )
             for it in self._attributes
         }
-        leading = next((x.dtype for x in call.operands if x.dtype in FLOATS), None)
+        data = [x.dtype for position, x in enumerate(call.operands) if position not in self._indices]
+        leading = next((dtype for kind in (FLOATS, INTEGERS) for dtype in data if dtype in kind), None)
         narrow = self._widen and leading == "float16"
-        given = [call.tensor(position, "float32" if narrow else leading) for position in range(len(call.operands))]
+        given = [
+            call.tensor(position, None if position in self._indices else "float32" if narrow else leading)
+            for position in range(len(call.operands))
+        ]
         writer = Writer(call)
         inputs = [
             Value(writer, call.cast(x, "float32") if self._widen and x.dtype == "float16" else x, x) for x in given

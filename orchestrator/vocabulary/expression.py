@@ -25,7 +25,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Value, Any], Valu
 
 
 class Value:
-    """An input or an op's result. Python's arithmetic and ordering operators add ops."""
+    """An input or an op's result. Python's arithmetic and comparison operators add ops."""
 
     __array_ufunc__ = None  # so that an array on the left leaves the operator to us
 
@@ -59,6 +59,9 @@ class Value:
     __matmul__, __rmatmul__ = _operator("MatMul"), _operator("MatMul", True)
     __lt__, __le__ = _operator("Less"), _operator("LessEqual")
     __gt__, __ge__ = _operator("Greater"), _operator("GreaterEqual")
+    # Left to Python, `x == 0` would be False, which is a valid operand.
+    __eq__, __ne__ = _operator("Equal"), _operator("NotEqual")  # type: ignore[assignment]
+    __hash__ = object.__hash__
 
 
 class Writer:

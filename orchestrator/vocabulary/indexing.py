@@ -8,10 +8,11 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from kernelyard.backends.errors import InputError
+from kernelyard.backends.ir.dtypes import REALS
 from kernelyard.backends.ir.meanings import identity
 from kernelyard.backends.ir.sizes import Size, dense_strides, derive, may_equal, product
 from kernelyard.orchestrator.vocabulary.call import axis_of
-from kernelyard.orchestrator.vocabulary.expanders import Axes, expander
+from kernelyard.orchestrator.vocabulary.expanders import Axes, Indices, expander
 from kernelyard.orchestrator.vocabulary.expression import Value, Writer
 from kernelyard.orchestrator.vocabulary.table import STRUCTURED
 
@@ -74,7 +75,7 @@ def strided_slice(
 ) -> Any:
     """NumPy's basic indexing. Bit i of a mask makes entry i open at one end, an ellipsis, a new axis or an index."""
     begin, end, strides = ((it,) if isinstance(it, int) else it for it in (begin, end, strides))
-    if not len(begin) == len(end) == len(strides or begin) or ellipsis_mask.bit_count() > 1:
+    if not len(begin) == len(end) == len(strides or begin) or ellipsis_mask & (ellipsis_mask - 1):
         raise InputError("begin, end and strides must be equally long, with at most one ellipsis")
     spare = len(x.shape) - sum(not (ellipsis_mask | new_axis_mask) >> entry & 1 for entry in range(len(begin)))
     if spare < 0:
@@ -94,6 +95,8 @@ def strided_slice(
             offset = offset + (size + start if start < 0 else start) * stride
         else:
             size, stride = axes.pop(0)
+            if isinstance(size, int):  # any longer step picks the same, and its stride might not fit
+                step = max(-size - 1, min(step, size + 1))
             first, length = _slice(
                 size, None if begin_mask >> entry & 1 else start, None if end_mask >> entry & 1 else stop, step
             )
@@ -111,11 +114,9 @@ def _flipped(g: Writer, x: Value, axis: int) -> Any:
 
 def _register_scan(name: str, combiner: str) -> None:
     @expander(name, level=STRUCTURED, widen=False)
-    def scan(g: Writer, x: Value, *, axis: Axes = 0, exclusive: bool = False, reverse: bool = False) -> Any:
+    def scan(g: Writer, x: Value, *, axis: int = 0, exclusive: bool = False, reverse: bool = False) -> Any:
         rank = len(x.shape)
-        if np.size(axis) != 1:
-            raise InputError(f"axis must be one integer, not {axis}")
-        axis = axis_of(int(np.ravel(axis)[0]), rank)
+        axis = axis_of(axis, rank)
         x = _flipped(g, x, axis) if reverse else x
         if exclusive:
             padded = g.PadAkg(x, head=_only(axis, rank), tail=[0] * rank, pad_val=identity(combiner, "int64").item())
@@ -133,12 +134,17 @@ def _register_search(name: str, reduction: str) -> None:
     def search(g: Writer, x: Value, *, axis: int = -1, output_type: Any = "int32", keep_dims: bool = False) -> Any:
         """The first place of the extreme, or of a NaN."""
         axis = axis_of(axis, len(x.shape))
+        if x.shape[axis] == 0:
+            raise InputError(f"axis {axis} of shape {list(x.shape)} is empty")
+        # A description declares the result, and may give this attribute as MindSpore's number for the dtype.
+        if not g._within.dtype and output_type not in ("int32", "int64"):
+            raise InputError(f"output_type must be 'int32' or 'int64', not {output_type!r:.40}")
         found = g.LogicalOr(g.Equal(x, g.op(reduction, x, axis=axis, keep_dims=True)), g.NotEqual(x, x))
         length = x.shape[axis]
         dtype = "int32" if isinstance(length, int) and length < 2**31 else "int64"
         places = g.Position(shape=x.shape, strides=_only(axis, len(x.shape)), dtype=dtype)
         first = g.ReduceMin(g.Select(found, places, np.iinfo(dtype).max), axis=axis, keep_dims=keep_dims)
-        return g.Cast(first, dtype=g._within.dtype or ("int64" if output_type == "int64" else "int32"))
+        return g.Cast(first, dtype=g._within.dtype or output_type)
 
 
 _register_search("Argmax", "ReduceMax")
@@ -162,14 +168,14 @@ def _as_rows(g: Writer, x: Value, indices: Value) -> tuple[Any, Any, Sequence[Si
 
 
 @expander("GatherNd", level=STRUCTURED, widen=False)
-def gather_nd(g: Writer, x: Value, indices: Value) -> Any:
+def gather_nd(g: Writer, x: Value, indices: Indices) -> Any:
     """An index that is negative or out of range gives 0."""
     rows, chosen, rest = _as_rows(g, x, indices)
     return g.Reshape(g.Gather(rows, chosen), shape=[*chosen.shape, *rest])
 
 
 @expander("UnsortedSegmentSum", level=STRUCTURED)
-def unsorted_segment_sum(g: Writer, x: Value, segments: Value, *, num_segments: Any) -> Any:
+def unsorted_segment_sum(g: Writer, x: Value, segments: Indices, *, num_segments: Any) -> Any:
     """A segment that is negative or out of range is dropped."""
     rest = x.shape[len(segments.shape) :]
     if len(x.shape) < len(segments.shape) or not all(map(may_equal, x.shape, segments.shape)):
@@ -180,7 +186,7 @@ def unsorted_segment_sum(g: Writer, x: Value, segments: Value, *, num_segments: 
 
 
 @expander("TensorScatterAdd", level=STRUCTURED)
-def tensor_scatter_add(g: Writer, x: Value, indices: Value, updates: Value) -> Any:
+def tensor_scatter_add(g: Writer, x: Value, indices: Indices, updates: Value) -> Any:
     """An index that is negative or out of range is dropped."""
     rows, chosen, rest = _as_rows(g, x, g.Reshape(indices, shape=[-1, 1]) if len(indices.shape) == 1 else indices)
     updates = g.Reshape(updates, shape=[*chosen.shape, *rest])
@@ -229,6 +235,8 @@ def pool(
     rank, axes = len(x.shape), (1, 2) if data_layout == "NHWC" else (2, 3)
     if rank != 4 + data_layout.endswith("c") or len(pad) not in (0, 4):
         raise InputError(f"shape {list(x.shape)} is not {data_layout}, or pad {list(pad)} does not have four entries")
+    if x.dtype not in REALS:
+        raise InputError(f"it does not take {x.dtype}")
     reduce = g.ReduceMax if pool_type == "max" else g.ReduceSum
     if global_:
         return (g.ReduceMax if pool_type == "max" else g.ReduceMean)(x, axis=axes, keep_dims=True)
@@ -238,7 +246,10 @@ def pool(
     ):
         head[axis], tail[axis] = before, after + round_mode * (step - 1)
         lengths.append(x.shape[axis] + (before + after))
-        shape[axis] = derive("div", x.shape[axis] + (head[axis] + tail[axis] - size), step) + 1
+        slack = x.shape[axis] + (head[axis] + tail[axis] - size)
+        if isinstance(slack, int) and slack < 0:
+            raise InputError(f"a window of {list(kernel_size)} does not fit in shape {list(x.shape)}")
+        shape[axis] = derive("div", slack, step) + 1
     if any(head + tail):
         lowest = identity("Maximum", x.dtype).item()
         x = g.PadAkg(x, head=head, tail=tail, pad_val=lowest if pool_type == "max" else 0)

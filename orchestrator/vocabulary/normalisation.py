@@ -50,8 +50,8 @@ def _by_channel(g: Writer, vector: Value, x: Value, format: Format) -> Any:
 
 
 @expander("ReduceMean", level=STRUCTURED)
-def reduce_mean(g: Writer, x: Value, *, axis: Axes = (), keep_dims: bool = False) -> Any:
-    return _mean(g, x, _listed(axis, x), keep_dims)
+def reduce_mean(g: Writer, x: Value, *, axis: Axes = (), keep_dims: bool = False, skip_mode: bool = False) -> Any:
+    return _mean(g, x, () if skip_mode and axis == () else _listed(axis, x), keep_dims)
 
 
 @expander("BiasAdd", widen=False)

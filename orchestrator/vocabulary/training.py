@@ -3,7 +3,7 @@
 from typing import Any
 
 from kernelyard.backends.errors import InputError
-from kernelyard.orchestrator.vocabulary.expanders import expander
+from kernelyard.orchestrator.vocabulary.expanders import Indices, expander
 from kernelyard.orchestrator.vocabulary.expression import Value, Writer
 from kernelyard.orchestrator.vocabulary.normalisation import number
 from kernelyard.orchestrator.vocabulary.table import STRUCTURED
@@ -17,7 +17,7 @@ def cross_entropy(g: Writer, logits: Value, labels: Value) -> Any:
 
 
 @expander("SparseSoftmaxCrossEntropyWithLogits", level=STRUCTURED)
-def sparse_cross_entropy(g: Writer, logits: Value, labels: Value, *, is_grad: bool = False) -> Any:
+def sparse_cross_entropy(g: Writer, logits: Value, labels: Indices, *, is_grad: bool = False) -> Any:
     """The mean loss for class numbers or, with `is_grad`, its gradient."""
     if len(logits.shape) != 2:
         raise InputError(f"the logits must have two axes, not shape {list(logits.shape)}")
