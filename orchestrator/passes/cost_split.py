@@ -16,8 +16,8 @@ from kernelyard.orchestrator.passes.grouping import Atom, Group, Grouping, in_or
 _LIGHT = (Kind.ELEMENTWISE, Kind.VIEW)
 _STREAMING = (*_LIGHT, Kind.REDUCTION, Kind.SCAN)
 _MOST_TRIALS = 8
-_MOST_REFUSALS = 128
-"""Failed trials of one group. Or an op with thousands of operands would be lowered again for each of them."""
+_MOST_EFFORT = 2**16
+"""Or an op with thousands of operands would be lowered again for each of them."""
 _MOST_SIBLINGS = 4
 _MOST_NESTS = 16
 """Neighbours are gathered up to this. Each trial lowers them all, and more would save next to nothing."""
@@ -160,7 +160,7 @@ class _Search:
 
     def _try_repeating(self, cone: frozenset[int], home: Group, users: list[Group]) -> None:
         groups = [home, *users]
-        if any(group.refusals >= _MOST_REFUSALS for group in groups):
+        if not self._afford(*groups):
             return
         before, saved = [self._cost(group) for group in groups], [user.borrowed for user in users]
         for user in users:
@@ -176,8 +176,6 @@ class _Search:
         else:
             for user, borrowed in zip(users, saved, strict=True):
                 user.borrowed = borrowed
-            for group in groups:
-                group.refusals += 1
 
     def _reads(self, group: Group, number: int) -> bool:
         """False if the group is only ordered after the atom."""
@@ -198,14 +196,21 @@ class _Search:
 
     def _merged(self, a: Group, b: Group) -> Group | None:
         """Merge two groups if that is allowed and no slower."""
-        if a.weight + b.weight > self._rules.most_ops or max(a.refusals, b.refusals) >= _MOST_REFUSALS:
+        if a.weight + b.weight > self._rules.most_ops or not self._afford(a, b):
             return None
         union = self.grouping.union(a, b)
         if union and self._allows(union) and self._pays(self._cost(a), self._cost(b), self._cost(union)):
             self.grouping.adopt(union)
             return union
-        a.refusals, b.refusals = a.refusals + 1, b.refusals + 1
         return None
+
+    def _afford(self, *groups: Group) -> bool:
+        """Charge the groups for one more trial, unless one has had its share."""
+        if any(group.effort >= _MOST_EFFORT for group in groups):
+            return False
+        for group in groups:
+            group.effort += sum(len(op.inputs) for op in self.grouping.ops(group))
+        return True
 
     def _pays(self, first: Estimate, second: Estimate, both: Estimate) -> bool:
         packed = both.nests >= first.nests + second.nests > max(first.nests, second.nests)

@@ -21,14 +21,14 @@ class Atom(NamedTuple):
 
 @dataclass(eq=False)
 class Group:
-    """`borrowed` are atoms of earlier groups that this one repeats. `refusals` counts the trials that it failed."""
+    """`borrowed` are atoms of earlier groups that this one repeats. `effort` is its operands, over all its trials."""
 
     atoms: set[int]
     weight: int
     place: int
     borrowed: frozenset[int] = frozenset()
     estimate: Estimate | None = None
-    refusals: int = 0
+    effort: int = 0
 
 
 class Grouping:
@@ -78,7 +78,7 @@ class Grouping:
         behind = (self.homes.get(earlier, first) for number in second.atoms for earlier in self.before[number])
         for others, place in ((ahead, second.place), (behind, first.place)):
             if not any(first.place < group.place < second.place for group in others):
-                return Group(a.atoms | b.atoms, a.weight + b.weight, place, refusals=max(a.refusals, b.refusals))
+                return Group(a.atoms | b.atoms, a.weight + b.weight, place, effort=max(a.effort, b.effort))
         return None
 
     def adopt(self, group: Group) -> None:

@@ -169,7 +169,7 @@ def test_an_op_with_many_operands_is_not_lowered_for_each(monkeypatch):
         return estimate(node, machine)
 
     monkeypatch.setattr(cost_split, "estimate", counting)
-    monkeypatch.setattr(cost_split, "_MOST_REFUSALS", 4)
+    monkeypatch.setattr(cost_split, "_MOST_EFFORT", 160)
     monkeypatch.setattr(cost_split._Search, "_pays", lambda *_: False)
     fused(lambda g: g.Concat(*(g.Exp(g.input(4, 4)) for _ in range(40))))
     assert len(joins) < 10
