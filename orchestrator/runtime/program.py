@@ -111,7 +111,10 @@ class Program:
             raise self._refusal(
                 f"input {tensor.name!r} is assigned, so it must be a writable NumPy array, but is {what}"
             )
-        array = np.asarray(argument)
+        try:
+            array = np.asarray(argument)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise self._refusal(f"input {tensor.name!r} cannot be read as an array: {error}") from None
         if array.dtype != tensor.dtype:
             raise self._refusal(f"input {tensor.name!r} has dtype {array.dtype}, not {tensor.dtype}")
         return array
