@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from kernelyard.backends.base import Slot
@@ -40,6 +41,8 @@ class View(NamedTuple):
     slot: Slot
     dense: bool
     capsule: object
+    foreign: bool
+    """Whether its library may use or free it on a stream other than the caller's."""
 
 
 def ordinal_of(array: Any) -> int | None:
@@ -70,8 +73,11 @@ class Caller:
 
     def view(self, array: Any) -> View:
         """The array's memory, which work on `stream` may use from now on."""
-        own = self._name is not None and _library(array) == self._name
-        capsule = array.__dlpack__(stream=_NO_WAIT if own else self.stream or _LEGACY_STREAM)
+        library = _library(array)
+        own = library is not None and library == self._name
+        # PyTorch exports only from its current GPU.
+        with sys.modules["torch"].cuda.device(array.device) if library == "torch" else nullcontext():
+            capsule = array.__dlpack__(stream=_NO_WAIT if own else self.stream or _LEGACY_STREAM)
         tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
         shape = tuple(tensor.shape[: tensor.rank]) if tensor.rank else ()
         kind = _KINDS.get(tensor.code, "unknown")
@@ -80,7 +86,7 @@ class Caller:
         for axis in reversed(range(tensor.rank if tensor.strides and 0 not in shape else 0)):
             dense &= shape[axis] == 1 or tensor.strides[axis] == expected
             expected *= shape[axis]
-        return View((tensor.data or 0) + tensor.byte_offset, Slot(dtype, shape), dense, capsule)
+        return View((tensor.data or 0) + tensor.byte_offset, Slot(dtype, shape), dense, capsule, not own)
 
     def empty(self, slot: Slot) -> Any:
         """A new array from the library's own allocator, which knows when a stream has finished with it."""

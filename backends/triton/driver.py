@@ -8,6 +8,7 @@ from typing import Any
 
 from kernelyard.backends.errors import KernelyardError, SetupError
 from kernelyard.backends.triton.binary import Binary
+from kernelyard.backends.triton.holdings import Holdings
 
 # A function must opt in to more shared memory than this.
 _DEFAULT_SHARED = 48 * 1024
@@ -30,7 +31,9 @@ class Driver:
         try:
             self.api: Any = importlib.import_module("cuda.bindings.driver")
         except ImportError:
-            raise SetupError("cuda-bindings is not installed (pip install 'kernelyard[gpu]')") from None
+            raise SetupError(
+                "cuda-bindings is not installed (in kernelyard's checkout: pip install '.[gpu]')"
+            ) from None
         try:
             self("cuInit", 0)
         except (RuntimeError, DriverError) as error:
@@ -66,7 +69,8 @@ class Device:
 
     def __init__(self, driver: Driver, ordinal: int) -> None:
         self.driver, self.capability = driver, driver.capability(ordinal)
-        self._context = driver("cuDevicePrimaryCtxRetain", driver("cuDeviceGet", ordinal))
+        self.holdings = Holdings(driver)
+        self.context = driver("cuDevicePrimaryCtxRetain", driver("cuDeviceGet", ordinal))
         self._functions: dict[bytes, Any] = {}
         api = driver.api
         properties = api.CUmemPoolProps()
@@ -81,7 +85,7 @@ class Device:
     @contextmanager
     def current(self) -> Iterator[None]:
         """Makes this GPU the thread's, and then puts back the caller's."""
-        self.driver("cuCtxPushCurrent", self._context)
+        self.driver("cuCtxPushCurrent", self.context)
         try:
             yield
         finally:

@@ -17,7 +17,10 @@ from kernelyard.backends.triton.targets import Target
 
 
 class Launcher:
-    """An `Executable`. Given any device array, it returns arrays of the same kind, without waiting for the GPU."""
+    """An `Executable`. Given any device array, it returns arrays of the same kind.
+
+    It waits for the GPU unless every array is of one library whose stream it knows.
+    """
 
     def __init__(self, calls: Calls, target: Target) -> None:
         self._calls, self._script, self._target = calls, calls.script, target
@@ -114,5 +117,5 @@ class Launcher:
                     driver("cuMemcpyDtoDAsync", views[slot].address, places[slot], sizes[slot], stream)
                 else:
                     driver("cuMemcpyDtoHAsync", arrays[slot].ctypes.data, places[slot], sizes[slot], stream)
-        if any(slot not in views for slot in staged):
+        if any(slot not in views for slot in staged) or any(view.foreign for view in views.values()):
             driver("cuStreamSynchronize", stream)

@@ -25,7 +25,7 @@ from kernelyard.backends.triton.tiling import to_label
 # A fused multiply-add would round differently from NumPy, and libdevice would flush denormals.
 OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
 
-_ADVICE = "install it with: pip install 'kernelyard[gpu]'"
+_ADVICE = "install it from kernelyard's checkout with: pip install '.[gpu]'"
 _START_SECONDS = 120
 _MOST_WORDS = 2000
 # ptxas may spill a few registers to fit another block on a multiprocessor, which does no harm.

@@ -6,6 +6,7 @@ It shows that the calls are well formed and well ordered. It cannot show that a 
 import ctypes
 import gc
 import inspect
+import struct
 import subprocess
 import traceback
 from collections import defaultdict
@@ -40,7 +41,7 @@ class FakeCuda:
         self.memory[:] = 0xFF
         self.base, self.used, self.capability, self.failing = self.memory.ctypes.data, 0, 90, {}
         self.log, self.faults, self.contexts, self.live = [], [], [], set()
-        self.binaries, self.objects, self.opted_in = {}, {}, {}
+        self.binaries, self.objects, self.opted_in, self.constants = {}, {}, {}, {}
         self.queues, self.captures = defaultdict(list), {}
 
     def allocate(self, size):
@@ -95,6 +96,7 @@ class FakeCuda:
         put(out, self.contexts.pop())
 
     def cuCtxSynchronize(self):
+        assert not self.captures
         for stream in list(self.queues):
             self.synchronise(stream)
 
@@ -108,10 +110,12 @@ class FakeCuda:
 
     def cuMemAlloc(self, out, size):
         assert size
-        put(out, self.allocate(size))
+        put(out, address := self.allocate(size))
+        self.constants[address] = size
 
     def cuMemFree(self, address):
-        pass
+        assert not self.captures
+        ctypes.memset(address, 0xFF, self.constants.pop(address))
 
     def cuMemAllocFromPoolAsync(self, out, size, pool, stream):
         assert pool == POOL
@@ -130,26 +134,33 @@ class FakeCuda:
     def cuMemcpyDtoDAsync(self, to, source, size, stream):
         self._copy(to, source, size, stream, to, source)
 
-    def cuStreamCreate(self, out, flags: c_int):
-        assert flags == 1
-        self._new(out, "stream")
-
-    def cuStreamDestroy(self, stream):
-        pass
-
     def cuStreamSynchronize(self, stream):
         self.synchronise(stream)
 
     def cuStreamIsCapturing(self, stream, out):
         put(out, stream in self.captures, c_int)
 
-    def cuStreamBeginCapture(self, stream, mode: c_int):
-        assert self.objects[stream] == "stream"
-        assert stream not in self.captures
-        self.captures[stream] = []
+    def cuGraphCreate(self, out, flags: c_int):
+        self._new(out, [])
 
-    def cuStreamEndCapture(self, stream, out):
-        self._new(out, self.captures.pop(stream))
+    def _add_node(self, out, graph, after, count, queue):
+        """The graph must be a chain. A node's handle is its place."""
+        nodes = self.objects[graph]
+        assert [c_uint64.from_address(after + 8 * n).value for n in range(count)] == [len(nodes)] * bool(nodes)
+        queue(stream := object())
+        nodes += self.queues.pop(stream)
+        put(out, len(nodes))
+
+    def cuGraphAddKernelNode(self, out, graph, after, count, node):
+        *launch, at, extra, kernel, context = struct.unpack("Q7I4Q", ctypes.string_at(node, 72))
+        assert kernel == context == 0
+        self._add_node(out, graph, after, count, lambda stream: self.cuLaunchKernel(*launch, stream, at, extra))
+
+    def cuGraphAddMemcpyNode(self, out, graph, after, count, node, context):
+        fields = {place: it for place, it in enumerate((c_uint64 * 25).from_address(node)) if it}
+        to, source, size = (fields.pop(place) for place in (17, 6, 22))
+        assert (fields, context) == ({4: 2, 15: 2, 23: 1, 24: 1}, CONTEXT)  # one row, from device to device
+        self._add_node(out, graph, after, count, lambda stream: self.cuMemcpyDtoDAsync(to, source, size, stream))
 
     def cuGraphInstantiateWithFlags(self, out, graph, flags):
         self._new(out, list(self.objects[graph]))
@@ -159,6 +170,7 @@ class FakeCuda:
         self.objects[instance] = list(self.objects[graph])
 
     def cuGraphDestroy(self, graph):
+        assert not self.captures
         self.objects[graph] = None
 
     cuGraphExecDestroy = cuGraphDestroy

@@ -1,6 +1,7 @@
 """The launcher, through the real cuda-bindings, against the stand-in for libcuda in conftest.py."""
 
 import contextlib
+import gc
 import sys
 from types import SimpleNamespace
 
@@ -23,6 +24,7 @@ DOCUMENTS = {
     "add": sketch(lambda g: g.Add(g.input(37), g.input(37))),
     "accumulate": sketch(lambda g: g.Assign(x := g.input(37), g.Add(x, g.input(37)))),
     "rows": sketch(lambda g: g.ReduceSum(g.input("n", 3), axis=1)),
+    "weighted": sketch(lambda g: g.Add(g.input("n", 3), {"value": [1, 2, 3]})),
     "sum": sketch(lambda g: g.ReduceSum(g.input(20000))),
     "scalars": sketch(lambda g: [g.Add(g.input(5, dtype=it), -3) for it in ("int8", "int64", "float16", "float64")]),
     "product": sketch(lambda g: g.MatMul(g.input(128, 256, dtype="float16"), g.input(256, 16, dtype="float16"))),
@@ -90,23 +92,52 @@ def test_a_function_opts_in_to_more_shared_memory(cuda, programs):
 
 
 def test_device_arrays_stay_on_the_callers_stream(cuda, programs, cupy_array):
-    x, other = cupy_array(X), OnDevice(cuda, X)
-    (result,) = programs["add"](x, other)
+    x = cupy_array(X)
+    (result,) = programs["add"](x, cupy_array(X))
     assert type(result) is type(x)
     assert not [name for name in cuda.log if "Memcpy" in name or "Synchronize" in name or "Graph" in name]
-    assert (x.streams, other.streams) == ([-1], [STREAM])
+    assert x.streams == [-1]
     assert np.array_equal(result.read(STREAM), 2 * X)
 
 
-def test_an_unknown_library_is_asked_to_wait_on_the_default_stream(cuda, programs):
+def test_a_library_whose_stream_is_unknown_gets_finished_results(cuda, programs, cupy_array):
     x = OnDevice(cuda, X)
-    assert np.array_equal(programs["add"](x, X[::-1])[0].read(), X + X[::-1])
-    assert x.streams == [1]
+    assert np.array_equal(programs["add"](x, x)[0].data, 2 * X)
+    assert np.array_equal(programs["add"](x, X[::-1])[0].data, X + X[::-1])
+    assert set(x.streams) == {1}
+    assert np.array_equal(programs["add"](cupy_array(-3 * X), x)[0].data, -2 * X)
+    assert x.streams[-1] == STREAM
 
 
-def test_a_plan_is_one_graph_that_follows_its_arguments(cuda, programs):
-    results = [programs["sum"](OnDevice(cuda, np.full(20000, n, "float32")))[0] for n in range(6)]
-    assert [result.read().item() for result in results] == [20000 * n for n in range(6)]
+def test_pytorch_tensors_need_not_be_on_its_current_gpu(cuda, programs, monkeypatch):
+    entered = []
+
+    @contextlib.contextmanager
+    def device(which):
+        entered.append(which)
+        yield
+        entered.pop()
+
+    class Tensor(OnDevice):
+        __module__ = "torch"
+
+        def __dlpack__(self, stream):
+            if entered != [self.device]:
+                raise BufferError("not the current device")
+            return super().__dlpack__(stream)
+
+    torch = SimpleNamespace(
+        cuda=SimpleNamespace(device=device, current_stream=lambda device: SimpleNamespace(cuda_stream=STREAM)),
+        float32="float32",
+        empty=lambda shape, dtype, device: Tensor(cuda, np.zeros(shape, dtype)),
+    )
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    assert np.array_equal(programs["add"](Tensor(cuda, X), Tensor(cuda, X))[0].read(STREAM), 2 * X)
+
+
+def test_a_plan_is_one_graph_that_follows_its_arguments(cuda, programs, cupy_array):
+    results = [programs["sum"](cupy_array(np.full(20000, n, "float32")))[0] for n in range(6)]
+    assert [result.read(STREAM).item() for result in results] == [20000 * n for n in range(6)]
     counts = [cuda.log.count(f"cuGraph{name}") for name in ("Launch", "InstantiateWithFlags", "ExecUpdate")]
     assert counts == [6, 4, 2]
     assert cuda.log.count("cuModuleLoadData") == 1
@@ -119,7 +150,7 @@ def test_a_graph_is_replayed_for_the_same_addresses(cuda, programs):
         cuda.used = mark
         programs["swap"](a, b)
     assert np.array_equal(a.read(), -X)
-    assert (cuda.log.count("cuStreamBeginCapture"), cuda.log.count("cuGraphLaunch")) == (1, 3)
+    assert (cuda.log.count("cuGraphCreate"), cuda.log.count("cuGraphLaunch")) == (1, 3)
 
 
 def test_launches_join_a_capture_of_the_callers(cuda, programs, cupy_array):
@@ -127,6 +158,37 @@ def test_launches_join_a_capture_of_the_callers(cuda, programs, cupy_array):
     (total,) = programs["sum"](cupy_array(np.ones(20000, "float32")))
     cuda.queues[STREAM] = cuda.captures.pop(STREAM)
     assert total.read(STREAM) == 20000
+
+
+def test_every_shape_shares_one_copy_of_a_constant(cuda, programs):
+    for rows in (2, 5, 2, 9):
+        assert programs["weighted"](np.ones((rows, 3), "float32"))[0].tolist() == [[2, 3, 4]] * rows
+    assert len(cuda.constants) == 1
+
+
+def test_a_program_that_dies_during_a_capture_is_freed_later(cuda, programs, cupy_array):
+    programs["sum"](np.ones(20000, "float32"))
+    programs["weighted"](np.ones((2, 3), "float32"))
+    (queued,) = programs["weighted"](cupy_array(np.ones((2, 3), "float32")))
+    cuda.captures[STREAM + 1] = []
+    del programs["sum"], programs["weighted"]
+    gc.collect()
+    cuda.captures.clear()
+    programs["add"](X, X)
+    assert (cuda.constants, cuda.log.count("cuGraphExecDestroy")) == ({}, 1)
+    assert queued.read(STREAM).tolist() == [[2, 3, 4]] * 2
+
+
+def test_a_callers_graph_outlives_the_program(cuda, programs, cupy_array):
+    x = cupy_array(np.ones((2, 3), "float32"))
+    programs["weighted"](x)
+    cuda.captures[STREAM] = []
+    (result,) = programs.pop("weighted")(x)
+    captured = cuda.captures.pop(STREAM)
+    gc.collect()
+    programs["add"](X, X)
+    cuda.queues[STREAM] = captured
+    assert result.read(STREAM).tolist() == [[2, 3, 4]] * 2
 
 
 def test_misaligned_and_overlapping_arrays_are_staged(cuda, programs):
@@ -142,7 +204,7 @@ def test_misaligned_and_overlapping_arrays_are_staged(cuda, programs):
 
 
 def test_dynamic_sizes_are_read_from_device_arrays(cuda, programs):
-    for rows in (5, 0, 9):
+    for rows in (5, 0, 9, 5):
         (result,) = programs["rows"](OnDevice(cuda, np.ones((rows, 3), "float32")))
         assert result.read().tolist() == [3] * rows
 
@@ -178,10 +240,10 @@ def test_another_gpu_is_told_its_target(cuda, programs):
         programs["add"](X, X)
 
 
-def test_a_failed_launch_is_reported_and_leaves_no_capture_open(cuda, programs):
+def test_a_failed_launch_is_reported_and_the_next_one_works(cuda, programs):
     ones = np.ones(20000, "float32")
-    cuda.failing["cuLaunchKernel"] = 701
-    with pytest.raises(KernelyardError, match="cuLaunchKernel failed with CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
+    cuda.failing["cuGraphAddKernelNode"] = 701
+    with pytest.raises(KernelyardError, match="cuGraphAddKernelNode failed with CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
         programs["sum"](ones)
     cuda.failing.clear()
     assert programs["sum"](ones)[0] == 20000
