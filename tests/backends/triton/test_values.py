@@ -1,4 +1,4 @@
-"""Generated kernels, run in Triton's interpreter, against the evaluator."""
+"""Generated kernels against the evaluator: on the GPU if there is one, else in Triton's interpreter."""
 
 import numpy as np
 import pytest
@@ -6,16 +6,24 @@ from cases import CASES
 from graphs import build_all, sketch
 from random_graphs import random_graph
 
-from kernelyard.backends.errors import UsageError
+from kernelyard.backends.errors import SetupError, UsageError
 from kernelyard.backends.ir.evaluate import evaluate
 from kernelyard.backends.ir.ops import PRIMITIVES, Kind
 from kernelyard.backends.triton import backend
+from kernelyard.backends.triton.driver import present_capability
 from kernelyard.backends.triton.tiling import from_label
 from kernelyard.orchestrator.runtime.verify import disagreement, verify
 
 pytest.importorskip("triton")
 
-OPTIONS = {"target": "cuda:interpreter", "executor": "local"}
+
+@pytest.fixture(scope="module")
+def options():
+    try:
+        target = f"cuda:{present_capability()}"
+    except SetupError:
+        target = "cuda:interpreter"
+    return {"target": target, "executor": "local"}
 
 
 def normalised_in_place(shape, axis):
@@ -59,8 +67,8 @@ DOCUMENTS = CASES | SCHEDULES | {f"random_{seed}": random_graph(seed) for seed i
 
 
 @pytest.fixture(scope="module")
-def programs(tmp_path_factory):
-    return build_all(tmp_path_factory.mktemp("values"), DOCUMENTS, **OPTIONS)
+def programs(tmp_path_factory, options):
+    return build_all(tmp_path_factory.mktemp("values"), DOCUMENTS, **options)
 
 
 def assert_right(program):
@@ -81,10 +89,10 @@ def test_the_cases_reach_every_schedule(programs):
     assert {(tiling.mode, tiling.wide) for tiling in tilings} == modes
 
 
-def test_the_smallest_tiles_are_right_too(tmp_path, monkeypatch):
+def test_the_smallest_tiles_are_right_too(tmp_path, monkeypatch, options):
     monkeypatch.setattr(backend, "_HALVINGS", backend._BASIC_HALVINGS)
     names = ("softmax_rows", "reduce_alternate", "in_place_whole", "transpose_large", "matmul_half_1", "scan_1")
-    for program in build_all(tmp_path, {name: DOCUMENTS[name] for name in names}, **OPTIONS).values():
+    for program in build_all(tmp_path, {name: DOCUMENTS[name] for name in names}, **options).values():
         assert_right(program)
 
 
@@ -116,7 +124,7 @@ def awkward(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "int64", "uint32"])
-def test_edge_values(tmp_path, dtype):
+def test_edge_values(tmp_path, options, dtype):
     rows = {name: row for name, row in PRIMITIVES.items() if row.kind is Kind.ELEMENTWISE and dtype in row.dtypes}
     names = [name for name in rows if name not in ("Cast", "Select")]
     arguments = awkward(dtype)
@@ -125,7 +133,7 @@ def test_edge_values(tmp_path, dtype):
         operands = [g.input(arguments[0].size, dtype=dtype) for _ in arguments]
         return [getattr(g, name)(*operands[: len(rows[name].operands)]) for name in names]
 
-    program = build_all(tmp_path, {"ops": sketch(define)}, **OPTIONS)["ops"]
+    program = build_all(tmp_path, {"ops": sketch(define)}, **options)["ops"]
     expected = evaluate(program._graph, arguments).values()
     for name, actual, wanted in zip(names, program(*arguments), expected, strict=True):
         if actual.dtype.kind != "f":
@@ -138,9 +146,9 @@ def test_edge_values(tmp_path, dtype):
         np.testing.assert_array_equal(np.signbit(actual[zero]), np.signbit(wanted[zero]), name)
 
 
-def test_casts_that_do_not_fit_give_the_most_negative_number(tmp_path):
+def test_casts_that_do_not_fit_give_the_most_negative_number(tmp_path, options):
     document = sketch(lambda g: [g.Cast(x, dtype=it) for x in [g.input(4)] for it in ("int32", "int64", "uint8")])
-    results = build_all(tmp_path, {"casts": document}, **OPTIONS)["casts"](np.float32([np.nan, np.inf, -1e30, -1.5]))
+    results = build_all(tmp_path, {"casts": document}, **options)["casts"](np.float32([np.nan, np.inf, -1e30, -1.5]))
     assert [it.tolist() for it in results] == [[-(2**31)] * 3 + [-1], [-(2**63)] * 3 + [-1], [0, 0, 0, 255]]
 
 
