@@ -20,15 +20,17 @@ from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 import torch
+from torch._dynamo.exc import TorchDynamoException
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import kernelyard
+from kernelyard.backends.errors import KernelyardError
 from kernelyard.backends.ir.dimensions import dimension_names, shape_at
 from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.ir.graph import Graph, Tensor
 from kernelyard.backends.ir.ops import Kind
 from kernelyard.orchestrator.runtime.program import Program
-from kernelyard.orchestrator.runtime.verify import random_arguments, verify
+from kernelyard.orchestrator.runtime.verify import Verdict, random_arguments, verify
 
 # Smaller kernels are timed mostly in the GPU's cache, or by their launch.
 LARGE_BYTES = 2**27
@@ -133,6 +135,14 @@ def in_torch(graph: Graph, arguments: Sequence[torch.Tensor]) -> torch.fx.GraphM
     return make_fx(function)(*(argument.clone() for argument in arguments))
 
 
+def checked(program: Program, max_elements: int) -> Verdict:
+    """A launch that fails counts as wrong, under its file's name."""
+    try:
+        return verify(program, max_elements)
+    except KernelyardError as error:
+        return Verdict(str(program._path), str(error))
+
+
 def timed(call: Callable[[], object]) -> Times:
     """The best of several rounds, after a call that compiles or loads."""
     call()
@@ -191,10 +201,12 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         for name, document in ({} if options.paths else own_graphs()).items():
             Path(folder, f"{name}.json").write_text(json.dumps(document))
-        programs = [it for it in kernelyard.build(options.paths or folder, target="cuda").programs if it]
+        programs = [
+            it for it in kernelyard.build(options.paths or folder, target="cuda", executor="local").programs if it
+        ]
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
 
-    verdicts = {program: verify(program, options.max_elements) for program in programs}
+    verdicts = {program: checked(program, options.max_elements) for program in programs}
     wrong = [verdict for verdict in verdicts.values() if verdict.fault]
     for verdict in wrong:
         print(f"{verdict.path}: {verdict.fault}")
@@ -204,9 +216,14 @@ def main() -> int:
     print(f"{'GPU microseconds':48} {'kernelyard':>10} {'Inductor':>10} {'copy':>10}")
     right = [program for program, verdict in verdicts.items() if not verdict.fault and not verdict.skipped]
     for program in [program for program in right if can_race(program._graph)][:: options.every]:
-        races.append(result := race(program))
+        name = f"{program._path.stem:48.48}"
+        try:
+            races.append(result := race(program))
+        except (NotImplementedError, TorchDynamoException) as error:
+            print(name, f"not raced: PyTorch raised {type(error).__name__}", flush=True)
+            continue
         times = (result.ours, result.inductor, result.copy)
-        print(f"{Path(verdicts[program].path).stem:48.48}", *(f"{it.gpu * 1e6:10.1f}" for it in times), flush=True)
+        print(name, *(f"{it.gpu * 1e6:10.1f}" for it in times), flush=True)
     report(races)
     return 1 if wrong else 0
 

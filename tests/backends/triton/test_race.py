@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cases import CASES
+from graphs import build_all
 
 from kernelyard.backends.ir.evaluate import evaluate
 from kernelyard.orchestrator.importers import graph_json
@@ -33,3 +34,12 @@ def test_inductor_is_given_the_same_work(race, name):
     actual |= {new: tensors[graph.inputs.index(old)] for old, new in graph.updates.items()}
     for tensor, wanted in expected.items():
         np.testing.assert_allclose(actual[tensor], wanted, rtol=1e-4, atol=1e-6)
+
+
+def test_a_launch_that_fails_is_a_wrong_result(race, tmp_path, cuda):
+    pytest.importorskip("triton")
+    program = build_all(tmp_path, {"scalar": CASES["scalar"]}, target="cuda:90", executor="local")["scalar"]
+    cuda.failing["cuLaunchKernel"] = 701
+    verdict = race["checked"](program, 100)
+    assert verdict.path.endswith("scalar.json")
+    assert "cuLaunchKernel failed" in verdict.fault
