@@ -7,8 +7,8 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +18,16 @@ T = TypeVar("T")
 
 MAX_OUTPUT = 2**20
 
-# Leads a process group, and kills it at a line of input or at the end of input, which is how it sees its
-# caller die. A subshell does the reading, because an exiting Ray worker kills its direct children first.
-_GUARD = "(read line || kill -s KILL 0); kill -s KILL 0"
+# Kills processes and their descendants, which may have left the group, as the children of `timeout` do.
+_FELL = (
+    "tree() { for id; do echo $id; tree $(cat /proc/$id/task/*/children); done; }; "
+    "fell() { kill -s KILL $(tree $*); }; "
+)
+
+# Leads a process group. It is told the command's id, and then kills the group at a line of input, or all at the end
+# of input, which is how it sees its caller die. A subshell does this, because an exiting Ray worker kills its direct
+# children first.
+_GUARD = _FELL + "(read id && read line || { fell $id; kill -s KILL 0; }); kill -s KILL 0"
 
 # ulimit fails only under a stricter hard limit, which then stands.
 _LIMITED = 'ulimit -c 0; ulimit -v "$1" 2>/dev/null; shift; exec "$@"'
@@ -52,7 +59,7 @@ class Scope:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._groups: set[int] = set()
+        self._commands: set[subprocess.Popen[bytes]] = set()
         self._closed = False
 
     def call(self, task: Callable[[], T]) -> T:
@@ -67,21 +74,20 @@ class Scope:
         """Kills the running commands; their `run`, and any later one, raises `Stopped`."""
         with self._lock:
             self._closed = True
-            for group in self._groups:
-                os.killpg(group, signal.SIGKILL)
+            _kill(self._commands)
 
     @contextmanager
-    def holding(self, group: int) -> Iterator[None]:
-        """Counts a process group as this scope's for the length of the block."""
+    def holding(self, command: subprocess.Popen[bytes]) -> Iterator[None]:
+        """Counts a command as this scope's for the length of the block."""
         with self._lock:
             if self._closed:
                 raise Stopped
-            self._groups.add(group)
+            self._commands.add(command)
         try:
             yield
         finally:
             with self._lock:
-                self._groups.remove(group)
+                self._commands.remove(command)
                 if self._closed:
                     raise Stopped
 
@@ -93,7 +99,7 @@ def run(command: Sequence[str], limits: Limits, cwd: Path | None = None) -> Fini
     """Runs a command to its end or its limits. As in a shell, status 127 or 126 means it could not be started."""
     environment = os.environ | {"LC_ALL": "C"} | ({"TMPDIR": str(cwd.absolute())} if cwd else {})
     with (
-        _guarded_group() as group,
+        _guard() as guard,
         subprocess.Popen(
             ["/bin/sh", "-c", _LIMITED, "sh", str(limits.memory // 1024), *command],
             stdin=subprocess.DEVNULL,
@@ -101,29 +107,47 @@ def run(command: Sequence[str], limits: Limits, cwd: Path | None = None) -> Fini
             stderr=subprocess.STDOUT,
             cwd=cwd,
             env=environment,
-            process_group=group,
+            process_group=guard.pid,
         ) as child,
     ):
         try:
-            with _scope.get(Scope()).holding(group):
+            _tell(guard, str(child.pid))
+            with _scope.get(Scope()).holding(child):
                 output, timed_out = _watch(child, limits.seconds)
         finally:
             # Whatever killed the command may have killed the guard too.
             if child.returncode is None or child.returncode < 0:
-                os.killpg(group, signal.SIGKILL)
-                child.kill()
+                _kill([child])
+                os.killpg(guard.pid, signal.SIGKILL)
     return Finished(child.returncode, output.decode(errors="replace"), timed_out)
 
 
+def _kill(commands: Iterable[subprocess.Popen[bytes]]) -> None:
+    """Kills those commands that are still running, with their descendants."""
+    if running := [command for command in commands if command.returncode is None]:
+        words = ["/bin/sh", "-c", _FELL + "fell $*", "sh", *(str(command.pid) for command in running)]
+        # Not `subprocess.run`, which would kill the shell at a second Ctrl-C.
+        with suppress(OSError):
+            subprocess.Popen(words, stderr=subprocess.DEVNULL, process_group=0).wait()
+        for command in running:
+            command.kill()
+
+
+def _tell(guard: subprocess.Popen[bytes], line: str) -> None:
+    assert guard.stdin
+    with suppress(BrokenPipeError):
+        os.write(guard.stdin.fileno(), f"{line}\n".encode())
+
+
 @contextmanager
-def _guarded_group() -> Iterator[int]:
-    """A new process group, killed when the block ends or this process dies."""
+def _guard() -> Iterator[subprocess.Popen[bytes]]:
+    """The leader of a new process group, which is killed when the block ends or this process dies."""
     quiet = subprocess.DEVNULL
     guard = subprocess.Popen(
         ["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
     )
     try:
-        yield guard.pid
+        yield guard
     finally:
         guard.communicate(b"\n")
 

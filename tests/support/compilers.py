@@ -93,6 +93,12 @@ class Workshop:
         (self.folder / "hook").write_text(script + "\n")
         (self.folder / "hook").replace(self.folder / f"on_{on}")
 
+    def wrap(self, script: str) -> Path:
+        """Another wrapper, of this shell, around the logging one, which it sees as $cc."""
+        (wrapper := self.folder / "outer").write_text(f'#!/bin/sh\ncc="{self.cc}"\n{script}\n')
+        wrapper.chmod(0o755)
+        return wrapper
+
     def go(self) -> None:
         """Let hooks past `AWAIT_GO`."""
         (self.folder / "go").touch()
@@ -129,7 +135,8 @@ class Workshop:
         with self._errors(len(self._processes)).open("w") as errors:
             process = subprocess.Popen(
                 [sys.executable, "-m", "kernelyard", *map(str, words)],
-                env={**os.environ, **(env or {})},
+                # A killed build leaves its scratch folders behind.
+                env={**os.environ, "TMPDIR": str(self.folder), **(env or {})},
                 text=True,
                 process_group=0,
                 **{"stdout": subprocess.PIPE, "stderr": errors, "cwd": self.folder} | more,
