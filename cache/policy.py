@@ -46,6 +46,8 @@ class Cache:
         self._used: dict[Key, Located] = {}
         # A read-only disk would offer these again.
         self._discarded: set[Key] = set()
+        # Memory would offer these again, even after another process had replaced them.
+        self._outdated: set[Key] = set()
         self._counters: defaultdict[str, float] = defaultdict(float)
         self._fault: Exception | None = None
 
@@ -89,6 +91,11 @@ class Cache:
         self._remove(keys)
         if self._shared:
             self._shared.shun(keys)
+
+    def outdate(self, key: Key) -> None:
+        """Let go of an entry that is sound but of no use, so that a lookup sees any that takes its place."""
+        self._used.pop(key, None)
+        self._outdated.add(key)
 
     def keys_named(self, names: Collection[str]) -> list[Key]:
         """The keys of every tier's entries that have one of these names, whatever their labels."""
@@ -147,6 +154,7 @@ class Cache:
 
     def _look_up(self, store: Store, keys: list[Key]) -> tuple[dict[Key, Located], list[Key]]:
         """The entries found in memory or else on disk, and the keys whose entries are damaged."""
+        MEMORY.forget(store.identity, (key.address for key in self._outdated))
         held = MEMORY.get_many(store.identity, keys)
         blobs = {address: entry.blob for entry, address in held.values() if address is not None}
         loaded, damaged = {}, []

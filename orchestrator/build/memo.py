@@ -38,6 +38,8 @@ class Memo:
                 continue
             if self._holds(outcome):
                 outcomes[key.name] = outcome
+            else:
+                self._cache.outdate(key)
         return outcomes
 
     def remember(self, outcomes: Mapping[Unit, Outcome]) -> None:

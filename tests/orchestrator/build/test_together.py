@@ -46,6 +46,17 @@ def test_builds_with_overlapping_kernels_do_not_deadlock(shop: Workshop) -> None
     assert list(shop.compiles().values()) == [1] * 12
 
 
+def test_builds_that_retry_a_failure_together_mend_it_once(shop: Workshop) -> None:
+    shop.hook(f'{HAS_EXP} && grep -q Tanh "$src" && exit 1')
+    paths = shop.inputs(chain("Tanh", "Exp"))
+    assert shop.build(paths).failed == 1
+    shop.hook(AWAIT_GO)
+    ranks = [shop.start("build", *paths, "--retry-failures", "--json") for _ in range(2)]
+    wait_until(lambda: any("waiting for another build" in shop.said(rank) for rank in ranks))
+    shop.go()
+    assert sorted(json.loads(shop.finish(rank)[0])["compiled"] for rank in ranks) == [0, 1]
+
+
 def test_a_build_waits_only_for_the_kernels_that_it_needs(shop: Workshop) -> None:
     shop.hook(f"{HAS_EXP} && {AWAIT_GO}")
     slow = shop.inputs(chain("Exp"))
@@ -108,8 +119,10 @@ with Claims(pathlib.Path(sys.argv[1])).take({"a"}):
     ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM), (signal.SIGKILL, -signal.SIGKILL)]
 )
 def test_a_stopped_build_leaves_no_process_and_keeps_what_had_finished(
-    shop: Workshop, number: int, status: int
+    shop: Workshop, monkeypatch: pytest.MonkeyPatch, number: int, status: int
 ) -> None:
+    # `timeout` takes the compiler out of the process group that it was started in.
+    monkeypatch.setenv("CC", str(shop.wrap('exec timeout 300 "$cc" "$@"')))
     shop.hook('mkdir "$here/once" 2>/dev/null || { sleep 300 & echo $! $$ > "$here/pids"; wait; }')
     paths, pids = shop.many(range(250)), shop.folder / "pids"
     build = shop.start("build", *paths, "--jobs", 1, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
