@@ -13,6 +13,7 @@ from kernelyard.backends.base import (
     Artifact,
     Crashed,
     Executable,
+    Exhausted,
     Interrupted,
     Labels,
     Library,
@@ -40,6 +41,7 @@ _LIBRARY_SOURCES = {RUNTIME: '#include "runtime.c"\n', PRODUCTS: '#include "prod
 _LIBRARY_SECONDS = {RUNTIME: 0.7, PRODUCTS: 0.3}
 _LEAST_LIBRARY_LIMIT = 120.0
 _TRIVIAL = Kernel(())
+_PROBES = 4
 
 
 @cache
@@ -112,8 +114,10 @@ class CBackend:
         return [outcomes[unit.name] for unit in units]
 
     def _library(self, library: Library, limits: Limits) -> Outcome:
-        # The user's limit is for kernels, which can be split. This cannot.
-        limits = replace(limits, seconds=max(limits.seconds, _LEAST_LIBRARY_LIMIT))
+        # The user's limit is for kernels, which can be split. This cannot, so a compiler that works gets longer.
+        if limits.seconds < _LEAST_LIBRARY_LIMIT:
+            self._probe((*_FLAGS, *_KERNEL_FLAGS, *self.isa.flags), limits)
+            limits = replace(limits, seconds=_LEAST_LIBRARY_LIMIT)
         start, flags = time.perf_counter(), (*_FLAGS, *_LIBRARY_FLAGS, *self.isa.flags)
         result = self.toolchain.compile(_LIBRARY_SOURCES[library], flags, [library.name], limits)
         if isinstance(result, bytes):
@@ -129,8 +133,10 @@ class CBackend:
         if isinstance(result, bytes):
             seconds = (time.perf_counter() - start) / len(batch)
             return {name: Artifact(name, seconds, result) for name in names}
-        if not isinstance(result, Interrupted) and (not trusted or len(batch) == 1):
-            result = self._probe(flags, limits) or result
+        if len(batch) == 1 or not (trusted or isinstance(result, Interrupted)):
+            steady = self._probe(flags, limits)
+            if not steady and not isinstance(result, Interrupted):
+                result = Interrupted(f"the compiler is unsteady: {result.message}")
         if isinstance(result, Interrupted):
             return dict.fromkeys(names, result)
         if len(batch) > 1:
@@ -140,11 +146,19 @@ class CBackend:
             result = replace(result, culprit=batch[0].culprit(text, line))
         return {names[0]: result}
 
-    def _probe(self, flags: Sequence[str], limits: Limits) -> Interrupted | None:
-        result = self.toolchain.compile(source_file([render(_TRIVIAL, self.isa)]), flags, [_TRIVIAL.name], limits)
-        if isinstance(result, bytes | Interrupted):
-            return None if isinstance(result, bytes) else result
-        raise self.toolchain.broken(f"even a trivial kernel fails: {result.message}")
+    def _probe(self, flags: Sequence[str], limits: Limits) -> bool:
+        """Whether a trivial kernel compiles at the first try. Raises `SetupError` if it does not at all."""
+        text = source_file([render(_TRIVIAL, self.isa)])
+        for attempt in range(_PROBES):
+            result = self.toolchain.compile(text, flags, [_TRIVIAL.name], limits)
+            if isinstance(result, bytes):
+                return attempt == 0
+            evidence = f"even a trivial kernel fails: {result.message}"
+            if isinstance(result, Exhausted):
+                raise self.toolchain.broken(evidence, "raise --timeout or compiler_memory, or set CC to another")
+            if isinstance(result, Rejected):
+                raise self.toolchain.broken(evidence)
+        raise self.toolchain.broken(evidence, "check that TMPDIR has room, or set CC to a compiler that works")
 
     def load(self, artifacts: Mapping[str, Artifact], threads: int) -> Linker:
         missing = self.isa.missing()

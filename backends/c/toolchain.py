@@ -5,9 +5,8 @@ import re
 import shlex
 import shutil
 import struct
-import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -23,8 +22,20 @@ NATIVE = Path(__file__).parent / "native"
 SOURCE_NAME = "kernels.c"
 
 _ADVICE = "install gcc or clang, or set CC to one that works"
-_ANSWER_SECONDS = 30
+_ANSWER_LIMITS = Limits(seconds=30, memory=2**46)
+# Standard error is no part of an answer, so only a question that fails is asked again for it.
+_QUESTIONS = """for flag in --version -dumpmachine; do
+    "$@" $flag 2>/dev/null || { printf %s "$flag ended with status $? "; "$@" $flag; exit 1; }
+    printf '\\0'
+done"""
+# A wrapper may print lines of its own around these.
+_VERSION = re.compile(r"^.*(?:cc|CC|clang).* \d+\.\d.*$", re.MULTILINE)
+_MACHINE = re.compile(r"^\w+(?:-[\w.]+)+$", re.MULTILINE)
+_FLAGS_WITH_FILES = ("-include", "-imacros", "-specs", "--config")
 _MOST_WORDS = 2000
+# A shell gives 126 and 127 if it cannot start a command, and 128 + N for signal N. A script that passes on
+# Python's -N gives 256 - N. But 255 is mostly `exit(-1)`.
+_REFUSALS = {*range(1, 126), 128, 255}
 _OUT_OF_MEMORY = re.compile(r"out of memory|memory exhausted|Cannot allocate memory|bad_alloc|MemoryError")
 _INTERRUPTED = re.compile(
     r"signal terminated program|terminated with signal|due to signal|unable to execute command: Killed"
@@ -54,32 +65,41 @@ class Toolchain:
         """The version and target that the compiler reports, and a digest of its command's files; no paths."""
         if not shutil.which(self.command[0]):
             raise SetupError(f"there is no C compiler {self.command[0]!r}; {_ADVICE}")
-        version, machine = self._ask("--version"), self._ask("-dumpmachine")
-        version = re.sub(r"^\S*cc\S* (?=\()", "", version)  # gcc starts with whatever name it was called by
-        digest = xxhash.xxh3_64()
-        for word in self.command:
-            file = shutil.which(word) or word
-            digest.update(xxhash.xxh3_128_digest(Path(file).read_bytes() if _is_file(file) else word.encode()))
-        return f"{version} for {machine}, {digest.hexdigest()}"
-
-    def _ask(self, flag: str) -> str:
         try:
-            done = subprocess.run(
-                [*self.command, flag],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                env=os.environ | {"LC_ALL": "C"},
-                timeout=_ANSWER_SECONDS,
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise SetupError(f"the C compiler does not run ({error}); {_ADVICE}") from None
-        if done.returncode:
-            raise self.broken(f"`{flag}` ended with status {done.returncode} {done.stderr.decode(errors='replace')}")
-        return done.stdout.decode(errors="replace").partition("\n")[0].strip()
+            version, machine = self._answers()
+            digest = xxhash.xxh3_64(b"".join(map(xxhash.xxh3_128_digest, self._contents())))
+        except OSError as error:
+            raise self.broken(str(error)) from None
+        # gcc starts with whatever name it was called by.
+        version = re.sub(r"^\S*cc\S* (?=\()", "gcc ", _line(_VERSION, version))
+        return f"{version} for {_line(_MACHINE, machine)}, {digest.hexdigest()}"
 
-    def broken(self, evidence: str) -> SetupError:
+    def _answers(self) -> list[str]:
+        done = process.run(["/bin/sh", "-c", _QUESTIONS, "sh", *self.command], _ANSWER_LIMITS)
+        if done.timed_out:
+            raise self.broken(f"it did not say its version and target in {_ANSWER_LIMITS.seconds:g} s")
+        answers = done.output.split("\0")
+        if done.status or len(answers) < 3:
+            raise self.broken(answers[-1][:_MOST_WORDS])
+        return answers[:2]
+
+    def _contents(self) -> Iterator[bytes]:
+        """What each word stands for. A plain file that is given to a script, such as its log, is only a name."""
+        after_script = False
+        for before, word in zip(("", *self.command), self.command, strict=False):
+            program = shutil.which(word)
+            names_a_file = word.startswith("/") and not Path(word).is_dir()
+            if after_script and names_a_file and not program and before not in _FLAGS_WITH_FILES:
+                yield os.fsencode(Path(word).name)
+            elif program or _is_file(word):
+                yield (content := Path(program or word).read_bytes())
+                after_script = not content.startswith(b"\x7fELF")
+            else:
+                yield os.fsencode(word)
+
+    def broken(self, evidence: str, advice: str = _ADVICE) -> SetupError:
         """The error for a compiler that can build nothing."""
-        return SetupError(f"the C compiler {shlex.join(self.command)!r} does not work: {evidence.strip()}\n{_ADVICE}")
+        return SetupError(f"the C compiler {shlex.join(self.command)!r} does not work: {evidence.strip()}\n{advice}")
 
     def compile(
         self, text: str, flags: Sequence[str], symbols: Sequence[str], limits: Limits
@@ -103,9 +123,14 @@ class Toolchain:
             )
         if _OUT_OF_MEMORY.search(done.output):
             return Exhausted(f"the compiler needed more than {limits.memory >> 20} MiB: {words}", limits)
-        if not 0 < done.status < 126 or _INTERRUPTED.search(done.output):
+        if done.status not in _REFUSALS or _INTERRUPTED.search(done.output):
             return Interrupted(f"the compiler was stopped (status {done.status}) {words}".strip())
         return Rejected(words or f"the compiler ended with status {done.status}")
+
+
+def _line(pattern: re.Pattern[str], answer: str) -> str:
+    """The lines that match, or else the first."""
+    return "; ".join(pattern.findall(answer)).strip() or answer.strip().partition("\n")[0]
 
 
 def _is_file(word: str) -> bool:

@@ -23,6 +23,25 @@ def test_a_compiler_replaced_under_the_same_name_misses(shop: Workshop) -> None:
     assert shop.build(paths).compiled == 0
 
 
+def test_a_compiler_replaced_behind_a_talkative_wrapper_misses(shop: Workshop, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("CC", str(shop.wrap('echo "call $$"; echo "cc 1.$$" >&2; "$cc" "$@" && echo "done $$"')))
+    paths = shop.many([0])
+    assert [shop.build(paths).compiled for _ in range(2)] == [1, 0]
+    shop.hook("[ $1 = --version ] && exec echo 'cc 99.1'", on="query")
+    assert shop.build(paths).compiled == 1
+
+
+def test_a_wrapper_s_log_is_no_part_of_the_key_but_a_forced_header_is(
+    shop: Workshop, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    wrapper, header = shop.wrap('echo "$@" >> "$1"; shift; exec "$cc" "$@"'), shop.folder / "forced.h"
+    monkeypatch.setenv("CC", f"sh {wrapper} {shop.folder / 'calls'} -include {header}")
+    paths = shop.many([0])
+    for text, compiled in (("", 1), ("", 0), ("#define CHANGED\n", 1)):
+        header.write_text(text)
+        assert shop.build(paths).compiled == compiled
+
+
 def test_another_flag_cpu_or_generator_misses(shop: Workshop, monkeypatch: pytest.MonkeyPatch) -> None:
     paths = shop.many([0])
     shop.build(paths)

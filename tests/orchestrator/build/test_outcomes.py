@@ -9,7 +9,8 @@ from compilers import HAS_EXP, Workshop, chain, numbered
 from graphs import Sketch, assert_right
 
 import kernelyard
-from kernelyard.backends.c import backend
+from kernelyard.backends.c import backend, toolchain
+from kernelyard.backends.process import Limits
 from kernelyard.orchestrator.build.plan import GeneratorError
 from kernelyard.orchestrator.config import load_options
 from kernelyard.orchestrator.report.explain import Finding, explain_paths
@@ -49,8 +50,9 @@ def test_a_split_that_the_backend_asks_for_is_no_failure(shop: Workshop) -> None
     assert_nothing_is_repeated(shop, paths)
 
 
-def test_a_large_kernel_is_split_over_several_rounds_and_no_failure_is_repeated(shop: Workshop) -> None:
-    shop.hook(f'[ $(wc -c < "$src") -gt 2500 ] && {REJECT}')
+@pytest.mark.parametrize("status", [1, 255])
+def test_a_large_kernel_is_split_over_several_rounds_and_no_failure_is_repeated(shop: Workshop, status: int) -> None:
+    shop.hook(f'[ $(wc -c < "$src") -gt 2500 ] && exit {status}')
     paths = shop.inputs(numbered(3**120, length=100))
     cold = shop.build(paths)
     assert cold.iterations >= 3
@@ -132,8 +134,36 @@ def test_a_mishap_is_retried_then_split_and_never_cached(shop: Workshop, mishap:
     assert (later.splits, later.compiled, later.hits) == (0, 1, 1)
 
 
+@pytest.mark.parametrize("mishap", MISHAPS.values(), ids=MISHAPS)
+def test_a_mishap_that_befalls_every_kernel_stops_the_build(shop: Workshop, mishap: str) -> None:
+    shop.build(shop.many([99]))
+    shop.hook(mishap)
+    with pytest.raises(kernelyard.KernelyardError, match="even a trivial kernel fails") as raised:
+        kernelyard.build(shop.many(range(10)), jobs=1)
+    assert not isinstance(raised.value, kernelyard.BuildError)
+    assert [len(run) for run in shop.runs()][:4] == [1, 10, 10, 1]
+    assert kernelyard.stats().entries == 1
+
+
+def test_a_compiler_that_always_hangs_is_given_up_at_the_user_s_limit(shop: Workshop) -> None:
+    for on in ("kernels", "library"):
+        shop.hook("sleep 300", on)
+    with pytest.raises(kernelyard.KernelyardError, match=r"took more than 0\.3 s\nraise --timeout"):
+        kernelyard.build(shop.many([0]), jobs=1, timeout=0.3)
+
+
+def test_a_compiler_that_hangs_when_asked_its_version_is_killed_with_its_children(
+    shop: Workshop, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(toolchain, "_ANSWER_LIMITS", Limits(1, 2**30))
+    shop.hook('sleep 300 & echo $! > "$here/pid"; wait', on="query")
+    with pytest.raises(kernelyard.KernelyardError, match="did not say its version and target in 1 s"):
+        kernelyard.build(shop.many([0]))
+    wait_until(lambda: not alive(int((shop.folder / "pid").read_text())))
+
+
 def test_a_hung_compiler_is_killed_with_its_children_and_a_higher_limit_tries_again(shop: Workshop) -> None:
-    shop.hook(f'{FUSED_EXP} && {{ sleep 300 & echo $! > "$here/pid"; wait; }}')
+    shop.hook(f'{FUSED_EXP} && {{ setsid sleep 300 & echo $! > "$here/pid"; wait; }}')
     paths, shared = shop.inputs(chain("Tanh", "Exp")), shop.folder / "shared"
     cold = shop.build(paths, timeout=4, shared=shared)
     assert (cold.failed, cold.splits) == (1, 1)
