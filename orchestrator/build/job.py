@@ -27,16 +27,16 @@ class Job:
 
     def __call__(self) -> list[Outcome]:
         sweep_once()
-        self._check_fit()
-        outcomes = self.backend.compile(self.units, self.limits)
-        self._check_fit()  # the compiler may have been replaced meanwhile
+        try:
+            self._check_fit()
+            outcomes = self.backend.compile(self.units, self.limits)
+            self._check_fit()  # the compiler may have been replaced meanwhile
+        except SetupError as error:
+            raise UnfitWorker(str(error)) from None
         return outcomes
 
     def _check_fit(self) -> None:
-        try:
-            own = dict(self.backend.fingerprint())
-        except SetupError as error:
-            raise UnfitWorker(str(error)) from None
+        own = dict(self.backend.fingerprint())
         if differences := [
             f"its {key} is {own.get(key)}, not {value}" for key, value in self.labels if own.get(key) != value
         ]:

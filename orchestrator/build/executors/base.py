@@ -24,7 +24,7 @@ class Done(Generic[T]):
 
 
 class UnfitWorker(Exception):
-    """Raised by a task on a worker whose compiler or kernelyard differs from the driver's."""
+    """Raised by a task on a worker whose compiler is broken, or whose compiler or kernelyard is not the driver's."""
 
 
 class Peers(Protocol):

@@ -102,6 +102,19 @@ def test_a_node_with_another_compiler_is_named_and_not_used(
     assert "its compiler is cc 99.1" in warning
 
 
+def test_a_node_whose_compiler_is_broken_is_named_and_not_used(
+    shop: Workshop, cluster: Cluster, caplog: pytest.LogCaptureFixture
+) -> None:
+    broken = """[ "$NODE" = b ] && { touch "$here/go"; echo 'as: not found'; exit 1; }"""
+    for on in ("kernels", "library"):
+        shop.hook(f"{broken}\n{AWAIT_GO}", on)
+    summary = shop.build(shop.many(range(600, 660)))
+    assert (summary.hosts, summary.compiled, summary.failed) == (1, 60, 0)
+    (warning,) = (record.getMessage() for record in caplog.records if "not using" in record.getMessage())
+    assert cluster.nodes[1].id in warning
+    assert "as: not found" in warning
+
+
 def test_workers_of_another_release_store_nothing(shop: Workshop, cluster: Cluster) -> None:
     # A driver's PYTHONPATH does not reach its workers, so here the driver is the odd one out.
     _, said = shop.run("build", *shop.many([500]), env=shop.other_release(), status=1)
