@@ -1,5 +1,6 @@
 """What is done to a cache between builds. Unlike a build, these raise `OSError` if it is out of reach."""
 
+import os
 import secrets
 import time
 import zipfile
@@ -100,6 +101,10 @@ def check(directory: Path) -> Tally:
 
 def export_to(directory: Path, file: Path, secret: bytes | None) -> Tally:
     """Write the sound entries to a zip archive, which appears whole or not at all."""
+    # The rename would replace a link or a device, not write to it.
+    file = Path(os.path.realpath(file))
+    if not (file.is_file() if file.exists() else file.parent.is_dir()):
+        raise OSError(f"{file} is not a plain file in a folder that exists")
     scratch = file.with_name(f".{file.name}.{secrets.token_hex(4)}")
     sound = unusable = 0
     written: set[str] = set()

@@ -60,6 +60,15 @@ def test_an_export_can_be_imported_or_unpacked_as_a_shared_tier(shop: Workshop) 
     assert shop.build(paths, cache_dir=shop.folder / "third", shared=shared, shared_secret=secret).hits == 3
 
 
+def test_an_export_replaces_only_a_plain_file(shop: Workshop) -> None:
+    os.mkfifo(shop.folder / "pipe")
+    for name in (".", "absent/out.zip", "pipe"):
+        assert "is not a plain file in a folder that exists" in shop.run("cache", "export", name, status=1)[1]
+    (shop.folder / "latest").symlink_to("dated.zip")
+    shop.run("cache", "export", "latest")
+    assert zipfile.is_zipfile(shop.folder / "dated.zip")
+
+
 def test_an_archive_cannot_write_outside_or_run_a_pickle(shop: Workshop) -> None:
     class Payload:
         def __reduce__(self) -> tuple[object, ...]:
