@@ -7,10 +7,10 @@ machine, then among those on its cluster. Whoever holds a claim on the cluster i
 import logging
 import pickle
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
-from kernelyard.backends.base import Artifact, Outcome, Rejected, Split, Unit
+from kernelyard.backends.base import Artifact, Library, Outcome, Rejected, Split, Unit
 from kernelyard.orchestrator.build.compiler import Compiler
 from kernelyard.orchestrator.build.executors import Peers
 from kernelyard.orchestrator.build.memo import Memo
@@ -41,7 +41,7 @@ class Supply:
                 mine = {name: wanted.pop(name) for name in names}
                 self._make({name: unit for name, unit in mine.items() if name not in found}, deliver)
             if wanted:
-                self._say_waiting(len(wanted))
+                self._say_waiting(wanted.values())
                 deliver(found := self._memo.recall(self._memo.wait(wanted)), False)
                 wanted = {name: unit for name, unit in wanted.items() if name not in found}
 
@@ -73,7 +73,7 @@ class Supply:
             if mine:
                 peers.release()
             elif wanted:
-                self._say_waiting(len(wanted))
+                self._say_waiting(wanted.values())
                 time.sleep(nap)
                 nap = min(2 * nap, _LONGEST_NAP)
 
@@ -81,7 +81,9 @@ class Supply:
         self._memo.remember(outcomes)
         deliver({unit.name: outcome for unit, outcome in outcomes.items()}, compiled)
 
-    def _say_waiting(self, count: int) -> None:
+    def _say_waiting(self, units: Iterable[Unit]) -> None:
         if not self._said_waiting:
             self._said_waiting = True
-            logger.info("waiting for another build, which is compiling %d of the misses", count)
+            count = sum(not isinstance(unit, Library) for unit in units)
+            what = f"{count} of the misses" if count else "the runtime"
+            logger.info("waiting for another build, which is compiling %s", what)

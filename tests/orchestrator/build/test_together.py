@@ -69,12 +69,12 @@ def test_a_build_waits_only_for_the_kernels_that_it_needs(shop: Workshop) -> Non
 
 
 def test_a_dead_holder_blocks_no_one(shop: Workshop) -> None:
-    shop.hook('mkdir "$here/once" 2>/dev/null && sleep 300')
+    shop.hook('mkdir "$here/once" 2>/dev/null && sleep 300', on="library")
     paths = shop.many(range(4))
     holder = shop.start("build", *paths, "--jobs", 1)
     wait_until((shop.folder / "once").exists)
     waiter = shop.start("build", *paths, "--json")
-    shop.await_words(waiter, "waiting for another build")
+    shop.await_words(waiter, "waiting for another build, which is compiling 4 of the misses")
     holder.kill()
     assert json.loads(shop.finish(waiter)[0])["compiled"] == 4
     assert not list((shop.cache / CLAIMS).iterdir())
