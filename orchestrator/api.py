@@ -26,7 +26,8 @@ def build(
     Any option is a keyword, and `config` names a TOML file of them. If an input fails, `BuildError` holds the rest.
     """
     chosen = load_options(target=target, cache_dir=cache_dir, executor=executor, **options)
-    inputs = [paths] if isinstance(paths, str | os.PathLike | Graph) else paths
+    # A Graph answers to any attribute, so the type checker cannot tell it from an iterable.
+    inputs: Any = [paths] if isinstance(paths, str | os.PathLike | Graph) else paths
     result = build_paths([it if isinstance(it, Graph) else Path(it) for it in inputs], chosen)
     if result.summary.errors:
         raise BuildError(result)
