@@ -4,10 +4,6 @@ import time
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from pathlib import Path
-
-import xxhash
 
 from kernelyard.backends.base import (
     Artifact,
@@ -28,6 +24,7 @@ from kernelyard.backends.c.load import PRODUCTS, RUNTIME, Loaded
 from kernelyard.backends.c.render import Source, objection, render, source_file
 from kernelyard.backends.c.toolchain import Toolchain, error_line
 from kernelyard.backends.errors import SetupError
+from kernelyard.backends.generators import source_digest
 from kernelyard.backends.loops.kernel import Binding, Kernel
 from kernelyard.backends.process import Limits
 
@@ -42,16 +39,6 @@ _LIBRARY_SECONDS = {RUNTIME: 0.7, PRODUCTS: 0.3}
 _LEAST_LIBRARY_LIMIT = 120.0
 _TRIVIAL = Kernel(())
 _PROBES = 4
-
-
-@cache
-def _generator_digest() -> str:
-    """Of every file that has a say in the code."""
-    root, digest = Path(__file__).parent.parent, xxhash.xxh3_64()
-    for pattern in ("ir/*.py", "loops/*.py", "c/*.py", "c/native/*.[ch]"):
-        for file in sorted(root.glob(pattern)):
-            digest.update(xxhash.xxh3_128_digest(file.read_bytes()))
-    return digest.hexdigest()
 
 
 def for_target(variant: str | None) -> "CBackend":
@@ -82,7 +69,7 @@ class CBackend:
             ("target", f"cpu:{self.isa.name}"),
             ("compiler", self.toolchain.identity()),
             ("flags", " ".join((*_FLAGS, *_KERNEL_FLAGS, *self.isa.flags))),
-            ("generator", f"c {_generator_digest()}"),
+            ("generator", f"c {source_digest('c/*.py', 'c/native/*.[ch]')}"),
         )
 
     def libraries(self, kernel: Kernel) -> tuple[Library, ...]:

@@ -4,11 +4,11 @@ from enum import Flag, auto
 from typing import NamedTuple
 
 from kernelyard.backends.c.isa import Isa
-from kernelyard.backends.c.schedule import NO_AXIS, Pass, Schedule, combiner, running
+from kernelyard.backends.c.schedule import NO_AXIS, Pass, Schedule
 from kernelyard.backends.c.spellings import spell
 from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.ir.meanings import identity
-from kernelyard.backends.loops.kernel import NO_BUFFER, Nest, Store, Value
+from kernelyard.backends.loops.kernel import NO_BUFFER, Nest, Store, Value, combiner, running
 
 
 class Operand(NamedTuple):

@@ -11,10 +11,11 @@ import xxhash
 from kernelyard.backends.base import Split
 from kernelyard.backends.c.body import Body, Slot, identity_bits, partial_dtype
 from kernelyard.backends.c.isa import Isa
-from kernelyard.backends.c.schedule import ACCESSING, running, schedule
+from kernelyard.backends.c.schedule import ACCESSING, schedule
 from kernelyard.backends.c.spellings import COSTS
+from kernelyard.backends.generators import split_at_barriers, split_to_fit
 from kernelyard.backends.ir.dtypes import ITEMSIZE
-from kernelyard.backends.loops.kernel import Kernel, Nest
+from kernelyard.backends.loops.kernel import Kernel, Nest, running
 
 # Past these, compile time grows faster than the kernel, and pointers no longer fit registers or the prefetcher.
 MOST_VALUES = 1024
@@ -56,17 +57,11 @@ def source_file(sources: Iterable[Source]) -> str:
 
 def objection(kernel: Kernel) -> Split | None:
     """The pieces that the kernel should be built in, if it cannot be built whole."""
-    if barriers := kernel.barriers():
-        return Split("its ops cannot share a loop", tuple((value,) for value in barriers))
-    count = sum(len(nest.values) for nest in kernel.nests)
-    excess = 0.0 if kernel.basic else count / MOST_VALUES
-    if excess <= 1:
-        operands = max(map(_operands_at_most, kernel.nests), default=0)
-        excess = max(operands / MOST_OPERANDS, max((len(nest.axes) for nest in kernel.nests), default=0) / MOST_AXES)
-    if excess <= 1:
-        return None
-    step = max(1, int(count / (excess * 1.1)))
-    return Split("it is too large", tuple(tuple(range(at, at + step)) for at in range(0, count - step, step)))
+    too_long = None if kernel.basic else split_to_fit(kernel, kernel.value_count / MOST_VALUES)
+    if split := split_at_barriers(kernel, "its ops cannot share a loop") or too_long:
+        return split
+    widths = (max(_operands_at_most(nest) / MOST_OPERANDS, len(nest.axes) / MOST_AXES) for nest in kernel.nests)
+    return split_to_fit(kernel, max(widths, default=0))
 
 
 def _operands_at_most(nest: Nest) -> int:

@@ -4,21 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kernelyard.backends.ir.ops import PRIMITIVES
-from kernelyard.backends.loops.kernel import Nest, Store
+from kernelyard.backends.loops.kernel import Nest, Store, combiner
 
 NO_AXIS = -1
 ACCESSING = ("load", "gather", "position")
-
-
-def running(op: str) -> str | None:
-    """The op that a scan repeats; None for any other value."""
-    return PRIMITIVES[op].running if op in PRIMITIVES else None
-
-
-def combiner(op: str) -> str | None:
-    """The op that a reduction repeats; None for any other value."""
-    return PRIMITIVES[op].combiner if op in PRIMITIVES else None
 
 
 @dataclass(frozen=True)

@@ -107,6 +107,10 @@ class Kernel:
         canonical = json.dumps([self.nests, self.variant, self.basic], separators=(",", ":"))
         return "_".join([*(self.ops[:_LEADING_OPS] or ["Copy"]), xxhash.xxh3_128_hexdigest(canonical.encode())])
 
+    @property
+    def value_count(self) -> int:
+        return sum(len(nest.values) for nest in self.nests)
+
     def barriers(self) -> list[int]:
         """One barrier value for each buffer that passes between nests, in the order of their writing."""
         writer = {
@@ -183,3 +187,13 @@ class Binding:
 
     def _tensor(self, nest: Nest, access: int) -> Tensor:
         return self.buffers[nest.accesses[access].buffer]
+
+
+def combiner(op: str) -> str | None:
+    """The op that a reduction repeats; None for any other value."""
+    return PRIMITIVES[op].combiner if op in PRIMITIVES else None
+
+
+def running(op: str) -> str:
+    """The op that a scan repeats; empty for any other value."""
+    return (PRIMITIVES[op].running or "") if op in PRIMITIVES else ""

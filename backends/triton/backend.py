@@ -4,10 +4,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
-
-import xxhash
 
 from kernelyard.backends.base import (
     Artifact,
@@ -22,6 +19,7 @@ from kernelyard.backends.base import (
     Unit,
 )
 from kernelyard.backends.errors import SetupError, UsageError
+from kernelyard.backends.generators import source_digest, split_at_barriers
 from kernelyard.backends.loops.kernel import Binding, Kernel
 from kernelyard.backends.process import Limits
 from kernelyard.backends.triton import targets, toolchain
@@ -30,7 +28,7 @@ from kernelyard.backends.triton.calls import Calls
 from kernelyard.backends.triton.driver import present_capability
 from kernelyard.backends.triton.interpreter import interpret
 from kernelyard.backends.triton.launch import Launcher
-from kernelyard.backends.triton.render import barrier_split, render, size_split
+from kernelyard.backends.triton.render import render, size_split
 from kernelyard.backends.triton.schedule import choose
 from kernelyard.backends.triton.targets import Target
 from kernelyard.backends.triton.tiling import Tiling, from_label, to_label
@@ -38,16 +36,6 @@ from kernelyard.backends.triton.toolchain import Compiled, Request
 
 # How often the tile is halved in each attempt to fit the GPU.
 _HALVINGS, _BASIC_HALVINGS = (0, 1, 3), (3,)
-
-
-@cache
-def _generator_digest() -> str:
-    """Of every file that has a say in the code."""
-    root, digest = Path(__file__).parent.parent, xxhash.xxh3_64()
-    for pattern in ("ir/*.py", "loops/*.py", "triton/*.py"):
-        for file in sorted(root.glob(pattern)):
-            digest.update(xxhash.xxh3_128_digest(file.read_bytes()))
-    return digest.hexdigest()
 
 
 def for_cuda(architecture: str | None) -> "TritonBackend":
@@ -90,7 +78,7 @@ class TritonBackend:
             ("target", str(self.target)),
             ("compiler", toolchain.identity()),
             ("flags", " ".join(f"{name}={value}" for name, value in toolchain.OPTIONS.items())),
-            ("generator", f"triton {_generator_digest()}"),
+            ("generator", f"triton {source_digest('triton/*.py')}"),
         )
 
     def libraries(self, kernel: Kernel) -> tuple[Library, ...]:
@@ -142,7 +130,7 @@ class TritonBackend:
 
 
 def _request(kernel: Kernel, attempts: int) -> Request | Split:
-    if split := barrier_split(kernel):
+    if split := split_at_barriers(kernel, "its ops need a barrier across the grid"):
         return split
     schedules = [_shrunk(kernel, times) for times in (_BASIC_HALVINGS if kernel.basic else _HALVINGS[:attempts])]
     sources = [render(kernel, tilings) for tilings in dict.fromkeys(schedules)]

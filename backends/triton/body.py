@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self
 
-from kernelyard.backends.loops.kernel import Nest, Store, Value
+from kernelyard.backends.loops.kernel import Nest, Store, Value, combiner
 from kernelyard.backends.triton.spellings import TYPES, decoded, encoded, spell
-from kernelyard.backends.triton.sweeps import combiner, varying
+from kernelyard.backends.triton.sweeps import varying
 from kernelyard.backends.triton.tiling import Tiling
 
 

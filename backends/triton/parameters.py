@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.ir.sizes import Size, resolve
-from kernelyard.backends.loops.kernel import NO_BUFFER, Geometry, Nest, NestBinding
+from kernelyard.backends.loops.kernel import NO_BUFFER, Geometry, Nest, NestBinding, combiner
 from kernelyard.backends.triton.schedule import gather_strides
 from kernelyard.backends.triton.spellings import PASSED_AS
-from kernelyard.backends.triton.sweeps import combiner, shares_segments, sweeps
+from kernelyard.backends.triton.sweeps import shares_segments, sweeps
 from kernelyard.backends.triton.tiling import Tiling, axes_of, ceil_div
 
 ALIGNMENT = 16

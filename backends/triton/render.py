@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from kernelyard.backends.base import Split
+from kernelyard.backends.generators import split_to_fit
 from kernelyard.backends.loops.kernel import Kernel, Nest
 from kernelyard.backends.triton.parameters import Parameter, declared
 from kernelyard.backends.triton.products import product_stage
@@ -38,20 +39,10 @@ def in_launch_order(counts: Iterable[int]) -> list[tuple[int, int]]:
     return sorted((stage, nest) for nest, count in enumerate(counts) for stage in range(count))
 
 
-def barrier_split(kernel: Kernel) -> Split | None:
-    """The pieces to build instead, if one nest must wait for another: the programs of a launch cannot."""
-    barriers = kernel.barriers()
-    return Split("its ops need a barrier across the grid", tuple((value,) for value in barriers)) if barriers else None
-
-
 def size_split(kernel: Kernel, source: Source) -> Split | None:
     """The pieces to build instead, if the kernel is too large."""
-    count = sum(len(nest.values) for nest in kernel.nests)
-    excess = max(count / _MOST_VALUES, len(source.parameters) / _MOST_PARAMETERS)
-    if excess <= 1 or kernel.basic:
-        return None
-    step = max(1, int(count / (excess * 1.1)))
-    return Split("it is too large", tuple(tuple(range(at, at + step)) for at in range(0, count - step, step)))
+    excess = max(kernel.value_count / _MOST_VALUES, len(source.parameters) / _MOST_PARAMETERS)
+    return None if kernel.basic else split_to_fit(kernel, excess)
 
 
 def render(kernel: Kernel, tilings: Sequence[Tiling]) -> Source:

@@ -1,9 +1,9 @@
 """Writes a nest with sequential axes: scans, and scatters that add in a fixed order, so without atomics."""
 
-from kernelyard.backends.loops.kernel import Nest, Store
+from kernelyard.backends.loops.kernel import Nest, Store, running
 from kernelyard.backends.triton.body import Body, masked, masks
 from kernelyard.backends.triton.spellings import SCANS, TYPES, identity_literal, spell
-from kernelyard.backends.triton.sweeps import running, scatter_of, shares_segments
+from kernelyard.backends.triton.sweeps import scatter_of, shares_segments
 from kernelyard.backends.triton.tiling import Tiling, axes_of
 
 

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from kernelyard.backends.loops.kernel import Nest, Store
+from kernelyard.backends.loops.kernel import Nest, Store, combiner
 from kernelyard.backends.triton.body import Body, masks
 from kernelyard.backends.triton.spellings import TYPES, decoded, encoded, identity_literal, reduced, spell
-from kernelyard.backends.triton.sweeps import Sweep, combiner, sweeps
+from kernelyard.backends.triton.sweeps import Sweep, sweeps
 from kernelyard.backends.triton.tiling import Tiling, axes_of
 
 

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from kernelyard.backends.ir.ops import PRIMITIVES
-from kernelyard.backends.loops.kernel import Nest, Store
+from kernelyard.backends.loops.kernel import Nest, Store, combiner, running
 
 _ACCESSING = ("load", "gather", "position")
 
@@ -13,11 +12,6 @@ class Sweep(NamedTuple):
 
     reductions: tuple[int, ...]
     stores: tuple[Store, ...]
-
-
-def combiner(op: str) -> str | None:
-    """The op that a reduction repeats; None for any other value."""
-    return PRIMITIVES[op].combiner if op in PRIMITIVES else None
 
 
 def sweeps(nest: Nest) -> list[Sweep]:
@@ -32,11 +26,6 @@ def sweeps(nest: Nest) -> list[Sweep]:
         Sweep(tuple(number for number in reductions if levels[number] == level), stores if level == count else ())
         for level in range(1, count + 1)
     ]
-
-
-def running(op: str) -> str:
-    """The op that a scan repeats; empty for any other value."""
-    return (PRIMITIVES[op].running or "") if op in PRIMITIVES else ""
 
 
 def scatter_of(nest: Nest) -> Store | None:

@@ -9,15 +9,13 @@ from typing import NamedTuple
 from kernelyard.backends.c.spellings import COSTS
 from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.ir.graph import Node
-from kernelyard.backends.ir.ops import PRIMITIVES, Kind
 from kernelyard.backends.ir.sizes import Size, resolve
-from kernelyard.backends.loops.kernel import NO_BUFFER, Binding, Kernel, Nest, NestBinding
+from kernelyard.backends.loops.kernel import NO_BUFFER, Binding, Kernel, Nest, NestBinding, combiner
 from kernelyard.backends.loops.lower import lower
 
 TYPICAL_DIMENSION = 128
 """What a dynamic dimension is taken to be."""
 
-_REDUCTIONS = {name for name, row in PRIMITIVES.items() if row.kind is Kind.REDUCTION}
 _FREE = ("scalar", "barrier", "product")
 
 
@@ -101,8 +99,8 @@ def _nest_demand(nest: Nest, bound: NestBinding, machine: Machine) -> Demand:
         varies = own or any(everywhere[operand] for operand in operands)
         follows = any(after_reduction[operand] for operand in operands)
         stitched |= varies and follows and nest.axes[-1] == "r"
-        everywhere.append(varies and op not in _REDUCTIONS)
-        after_reduction.append(follows or op in _REDUCTIONS)
+        everywhere.append(varies and not combiner(op))
+        after_reduction.append(follows or bool(combiner(op)))
         if op not in _FREE:
             work += COSTS.get(op, 1) * (points if varies else kept if follows else points // max(sizes[-1], 1))
     multiplications = 0

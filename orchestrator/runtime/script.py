@@ -50,7 +50,10 @@ def write_script(graph: Graph, steps: Sequence[Step], dimensions: dict[str, int]
         inputs=tuple([Slot(tensor.dtype, shape_at(tensor, dimensions)) for tensor in graph.inputs]),
         assigned=frozenset(slots[old] for old in graph.updates),
         outputs=tuple(map(output, graph.outputs)),
-        constants=tuple(np.broadcast_to(value, shape_at(x, dimensions)).copy("C") for x, value in constants.items()),
+        constants=tuple(
+            np.require(np.broadcast_to(value, shape_at(x, dimensions)), requirements="C")
+            for x, value in constants.items()
+        ),
         temporaries=tuple(offsets[tensor] for tensor in temporaries),
         arena=arena,
         launches=tuple(

@@ -1,6 +1,7 @@
 """Picks an executor and opens it."""
 
 import sys
+from importlib.util import find_spec
 from typing import Literal
 
 from kernelyard.backends.errors import SetupError
@@ -19,7 +20,8 @@ def choose(
     """Resolves "auto": Ray when a cluster is named or connected, or when the work dwarfs starting one."""
     if kind != "auto":
         return kind
-    return "ray" if address or _ray_is_initialised() or work_seconds / jobs > _WORTH_RAY_SECONDS else "local"
+    worth_it = work_seconds / jobs > _WORTH_RAY_SECONDS and find_spec("ray") is not None
+    return "ray" if address or _ray_is_initialised() or worth_it else "local"
 
 
 def open_executor(kind: Literal["local", "ray"], *, address: str | None, jobs: int) -> Executor:
