@@ -29,7 +29,8 @@ from kernelyard.backends.loops.kernel import Binding, Kernel
 from kernelyard.backends.process import Limits
 
 # No contraction: a fused multiply-add would round, and overflow, differently from NumPy.
-_FLAGS = ("-shared", "-fPIC", "-pipe", "-w", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off")
+_SEMANTICS = ("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off")
+_FLAGS = ("-shared", "-fPIC", "-pipe", "-w", "-Wno-psabi", *_SEMANTICS)
 # The vectors are explicit, so the optimiser has little to find in a kernel.
 _KERNEL_FLAGS = ("-O1", "-fexpensive-optimizations", "-fno-asynchronous-unwind-tables", "-lm")
 _LIBRARY_FLAGS = ("-O2", "-pthread")

@@ -153,6 +153,8 @@ class Body:
         if number in self._pass.recalled:
             varies = self._by_kept
             expression = self._read(value.dtype, self._slot(number, value.dtype), varies)
+        elif self._pass.parked and number == self._pass.parked.value:
+            varies, expression = self._load(Value("load", value.dtype, (), self._pass.parked.access))
         elif running(value.op):
             varies, expression = Varies.ALWAYS, self._scan(number, value)
         elif combiner(value.op):

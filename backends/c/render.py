@@ -68,7 +68,7 @@ def _operands_at_most(nest: Nest) -> int:
     """One for each read, store and scan, and in a reducing nest for each slot."""
     count = len(nest.stores) + sum(op in (*ACCESSING, "product") or bool(running(op)) for op, *_ in nest.values)
     if "r" in nest.axes:
-        count += sum(len(sweep.accumulated) + len(sweep.saved) for sweep in schedule(nest).passes)
+        count += sum(len(sweep.accumulated) + len(sweep.saved) + bool(sweep.parked) for sweep in schedule(nest).passes)
     return count
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from kernelyard.backends.c.spellings import COSTS
 from kernelyard.backends.loops.kernel import Nest, Store, combiner
 
 NO_AXIS = -1
 ACCESSING = ("load", "gather", "position")
+_WORTH_PARKING = 16
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Pass:
     accumulated: tuple[int, ...]
     saved: tuple[int, ...]
     stores: tuple[Store, ...]
+    parked: Store | None = None
+    """A value that it reads from an output, where the pass before left it."""
 
 
 @dataclass(frozen=True)
@@ -36,10 +40,34 @@ class Schedule:
 def schedule(nest: Nest) -> Schedule:
     """Reductions that do not depend on one another share a pass, and a kept pass then finishes them.
 
-    Stores come after every load of their own level, so a result may overwrite the input that it was read from.
+    An output may be the memory of an input, so no store comes before the last load that it could overwrite.
     """
     if "s" in nest.axes:
         return _sequential(nest)
+    plain = _in_passes(nest, None)
+    if parked := _worth_parking(nest, plain):
+        thrifty = _in_passes(nest, parked)
+        loads = {number for sweep in thrifty.passes if sweep.parked for number in sweep.values}
+        read = [nest.accesses[nest.values[number].source] for number in loads if nest.values[number].op == "load"]
+        if ("float32", nest.accesses[parked.access].steps) not in {(it.dtype, it.steps) for it in read}:
+            return thrifty
+    return plain
+
+
+def _worth_parking(nest: Nest, plain: Schedule) -> Store | None:
+    """A costly value that the last two passes both compute, such as a softmax's powers, and an output to hold it."""
+    sweeps = [sweep for sweep in plain.passes if not sweep.kept]
+    if len(sweeps) < 2:
+        return None
+    both = set(sweeps[-2].values) & set(sweeps[-1].values) - sweeps[-1].recalled
+    costly = [
+        n for n in both if nest.values[n].dtype == "float32" and COSTS.get(nest.values[n].op, 1) >= _WORTH_PARKING
+    ]
+    places = [store.access for store in sweeps[-1].stores if nest.accesses[store.access].dtype == "float32"]
+    return Store(places[0], max(costly), False) if costly and places else None
+
+
+def _in_passes(nest: Nest, parked: Store | None) -> Schedule:
     levels, from_results = _levels(nest)
     stages = max(levels, default=0)
     everywhere = tuple(store for store in nest.stores if not store.kept)
@@ -48,7 +76,7 @@ def schedule(nest: Nest) -> Schedule:
 
     wanted: set[int] = set()
 
-    def sweep(kept: bool, level: int, stores: tuple[Store, ...]) -> Pass:
+    def sweep(kept: bool, level: int, stores: tuple[Store, ...], parked: Store | None = None) -> Pass:
         """The pass whose reductions are of `level`. Passes are made last first, so it is known what to save."""
         own = [number for number, its in enumerate(levels) if its == level]
         accumulated = () if kept else tuple(number for number in own if combiner(nest.values[number].op))
@@ -56,18 +84,23 @@ def schedule(nest: Nest) -> Schedule:
         needed = {*saved, *(store.value for store in stores), *(nest.values[n].operands[0] for n in accumulated)}
         recalled = set()
         for number in reversed(range(len(levels))):
+            if parked and number == parked.value:
+                continue
             if number in needed and from_results[number] and not (kept and levels[number] == level):
                 recalled.add(number)
             elif number in needed and not combiner(nest.values[number].op):
                 needed.update(nest.values[number].operands)
         wanted.update(recalled)
-        return Pass(kept, tuple(sorted(needed)), frozenset(recalled), accumulated, saved, stores)
+        return Pass(kept, tuple(sorted(needed)), frozenset(recalled), accumulated, saved, stores, parked)
 
     passes = []
     for stage in reversed(range(storing + 1)):
         if stage < stages or once:
             passes.append(sweep(True, stage + 1, once if stage == storing else ()))
-        passes.append(sweep(False, stage + 1, everywhere if stage == storing else ()))
+        if stage == storing:
+            passes.append(sweep(False, stage + 1, everywhere, parked))
+        else:
+            passes.append(sweep(False, stage + 1, (parked,) if parked and stage == storing - 1 else ()))
     return Schedule(_row_axis(nest), nest.axes.rfind("k"), tuple(reversed(passes)))
 
 

@@ -12,8 +12,9 @@ def _by_parts(operator: str) -> str:
     return f"ky_complex(ky_real({{0}}) {operator} ky_real({{1}}), ky_imaginary({{0}}) {operator} ky_imaginary({{1}}))"
 
 
-def _extreme(operator: str) -> dict[str, str]:
+def _extreme(operator: str, function: str) -> dict[str, str]:
     return {
+        "float32": f"ky_with_nans(ky_{function}({{1}}, {{0}}), {{1}})",
         "": f"ky_select_{{type}}(ky_test({{0}} {operator} {{1}}), {{0}}, {{1}})",
         "float": f"ky_select_{{type}}(ky_test(({{0}} {operator} {{1}}) | ({{0}} != {{0}})), {{0}}, {{1}})",
     }
@@ -37,8 +38,8 @@ SPELLINGS: dict[str, dict[str, str]] = {
     "Mod": _division(_lanewise("__builtin_fmod"), "mod", "mod"),
     "FloorMod": _division(_lanewise("ky_floor_mod"), "floor_mod", "mod"),
     "Pow": {**_division(_lanewise("__builtin_pow"), "pow", "pow"), "float32": "ky_pow_float32({0}, {1})"},
-    "Maximum": _extreme(">"),
-    "Minimum": _extreme("<"),
+    "Maximum": _extreme(">", "larger"),
+    "Minimum": _extreme("<", "smaller"),
     "Neg": {"": "-{0}", "complex": "{0} ^ 0x8000000080000000"},
     "Abs": {"float": "ky_abs_{type}({0})", "int": "ky_select_{type}(ky_test({0} < 0), -{0}, {0})", "uint": "{0}"},
     "Sqrt": _function("sqrt"),

@@ -31,6 +31,23 @@ KY_INLINE ky_float32 ky_sqrt_float32(ky_float32 x) { return KY_INSTRUCTION("vsqr
 KY_INLINE ky_float32 ky_sqrt_float32(ky_float32 x) { return KY_LANEWISE(ky_float32, __builtin_sqrtf(x[lane])); }
 #endif
 
+/* The larger or smaller, or `b` if either is NaN. One instruction, where a comparison and a choice are several. */
+#if defined __AVX2__
+#define KY_EXTREME(name, comparison, a, b)                           \
+    ({                                                               \
+        ky_float32 result;                                           \
+        __asm__(name " %2, %1, %0" : "=v"(result) : "v"(a), "v"(b)); \
+        result;                                                      \
+    })
+#else
+#define KY_EXTREME(name, comparison, a, b) ky_pick(a comparison b, a, b)
+#endif
+KY_INLINE ky_float32 ky_larger(ky_float32 a, ky_float32 b) { return KY_EXTREME("vmaxps", >, a, b); }
+KY_INLINE ky_float32 ky_smaller(ky_float32 a, ky_float32 b) { return KY_EXTREME("vminps", <, a, b); }
+
+/* `y`, or NaN where `x` is: all ones is a NaN. */
+KY_INLINE ky_float32 ky_with_nans(ky_float32 y, ky_float32 x) { return (ky_float32)((ky_int32)y | (x != x)); }
+
 KY_INLINE ky_float32 ky_abs_float32(ky_float32 x) { return (ky_float32)((ky_int32)x & 0x7fffffff); }
 KY_INLINE ky_float64 ky_abs_float64(ky_float64 x) { return (ky_float64)((ky_int64)x & __INT64_MAX__); }
 KY_INLINE ky_int32 ky_sign_bit(ky_float32 x) { return (ky_int32)x & ~0x7fffffff; }
@@ -85,14 +102,14 @@ KY_INLINE ky_float32 ky_exp_scaled(ky_float32 r, ky_float32 n) {
 /* Lanes that underflow are computed at 0 and then cleared: many CPUs are slow to underflow, and masks are common. */
 KY_INLINE ky_float32 ky_exp_float32(ky_float32 x) {
     const ky_bool vanishes = x < -104.f;
-    x = ky_pick(vanishes, ky_f(0), ky_pick(x > 89.f, ky_f(89), x));
+    x = ky_pick(vanishes, ky_f(0), ky_smaller(ky_f(89), x));
     const ky_float32 n = ky_doublings(x);
     return ky_pick(vanishes, ky_f(0), ky_exp_scaled(ky_remainder_ln2(x, n), n));
 }
 
 /* With m = e^(2|x|) - 1, tanh |x| = m / (m + 2), which loses nothing near 0. */
 KY_INLINE ky_float32 ky_tanh_float32(ky_float32 x) {
-    const ky_float32 size = ky_abs_float32(x), t = ky_pick(size > 10.f, ky_f(20), size + size);
+    const ky_float32 size = ky_abs_float32(x), t = ky_smaller(ky_f(20), size + size);
     const ky_float32 n = ky_doublings(t), r = ky_remainder_ln2(t, n), scale = ky_two_to(ky_convert(n, ky_int32));
     const ky_float32 m = ky_fma(scale * r, ky_exp_series(r), scale - 1.f);
     return (ky_float32)((ky_int32)(m / (m + 2.f)) | ky_sign_bit(x));
