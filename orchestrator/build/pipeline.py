@@ -1,9 +1,10 @@
 """One build from end to end: read, drive, load, count."""
 
+import gc
 import logging
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 
 from kernelyard.backends.base import Artifact, Linker, Split
 from kernelyard.backends.errors import LoadError
@@ -27,7 +28,8 @@ def build_paths(paths: Iterable[Input], options: Options, progress: Progress = l
     """Build every input that can be built; the others are in the summary's errors."""
     started, ledger = time.monotonic(), Ledger(progress)
     with open_setting(options) as setting:
-        sources = fused_sources(paths, options)
+        with _collector_paused():
+            sources = fused_sources(paths, options)
         with closing(Compiler(setting.backend, setting.memo.labels, setting.memo.limits, options)) as compiler:
             supply = None if options.fail_on_miss or options.toolchain else Supply(setting.memo, compiler, started)
             plan, link = _build_and_load(sources, setting, supply, ledger, options)
@@ -40,13 +42,26 @@ def build_paths(paths: Iterable[Input], options: Options, progress: Progress = l
     return BuildResult(summary, programs)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Graphs are many small objects that all stay alive. Searching them for garbage takes a quarter of a warm build."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def _build_and_load(
     sources: Sequence[Source], setting: Setting, supply: Supply | None, ledger: Ledger, options: Options
 ) -> tuple[Plan, Linker]:
     """A cached object that is whole but does not load is built again, once."""
     suspects: set[str] = set()
     while True:
-        plan = Plan(sources, setting.backend, split, options.strict)
+        with _collector_paused():
+            plan = Plan(sources, setting.backend, split, options.strict)
         drive(plan, setting.memo, supply, ledger)
         artifacts = _artifacts(plan, ledger)
         try:

@@ -45,7 +45,7 @@ class Machine:
 
 
 # Fitted by benchmarks/cost_model.py; docs/performance.md has the machine and the error.
-CPU = Machine(Demand(2e-8, 4e-8, 1.5e-11, 8e-12, 1.1e-11), stitched_rows=1, blocks=64, block_points=8192)
+CPU = Machine(Demand(1e-9, 6e-8, 6.5e-12, 7.8e-12, 1.1e-11), stitched_rows=1, blocks=64, block_points=8192)
 # From an H100's data sheet (3.35 TB/s, 67 TFLOP/s in float32, 132 multiprocessors), not from measurements.
 GPU = Machine(Demand(2e-6, 1e-7, 3e-13, 3e-14, 3e-14), stitched_rows=132, blocks=132 * 16, block_points=1024)
 

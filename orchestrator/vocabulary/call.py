@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.dtypes import DTYPES, FLOATS, ITEMSIZE
 from kernelyard.backends.ir.graph import Op, Origin, Tensor, apply, check_limits
+from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.shapes import agree
 from kernelyard.backends.ir.sizes import Dynamic, Size, product, symbol
 from kernelyard.orchestrator.size_text import parse_size
@@ -43,16 +44,27 @@ def axis_of(axis: int, rank: int) -> int:
     return axis % rank
 
 
-def constant(literal: Literal, dtype: str) -> Tensor:
-    """A literal as a tensor. A float is rounded to the dtype, but an integer must fit exactly."""
+def _array(stated: Any, dtype: str) -> Array:
     try:
         with np.errstate(all="ignore"):
-            value = np.array(literal.value, known_dtype(dtype))
-        exact = value.dtype.kind in "fc" or value.tolist() == np.asarray(literal.value, object).tolist()
-        if not exact or (not isinstance(literal.value, np.ndarray) and None in np.array(literal.value, object).ravel()):
+            value = np.array(stated, known_dtype(dtype))
+        exact = value.dtype.kind in "fc" or value.tolist() == np.asarray(stated, object).tolist()
+        if not exact or (not isinstance(stated, np.ndarray) and None in np.array(stated, object).ravel()):
             raise ValueError
     except (ValueError, TypeError, OverflowError):
-        raise InputError(f"the constant {literal.value!r:.60} is not a value of {dtype}") from None
+        raise InputError(f"the constant {stated!r:.60} is not a value of {dtype}") from None
+    return value
+
+
+@lru_cache(maxsize=1024)
+def _number(spelling: str, dtype: str) -> Array:
+    """A network uses the same few numbers again and again. They go by their text, because 0.0 == -0.0."""
+    return _array(float(spelling), dtype)
+
+
+def constant(literal: Literal, dtype: str) -> Tensor:
+    """A literal as a tensor. A float is rounded to the dtype, but an integer must fit exactly."""
+    value = _number(repr(literal.value), dtype) if type(literal.value) is float else _array(literal.value, dtype)
     shape = value.shape if literal.shape is None else literal.shape
     check_limits(dtype, shape)
     if value.size != 1 and value.size != product(shape):

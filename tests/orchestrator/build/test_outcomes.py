@@ -1,5 +1,6 @@
 """Everything that a compile can come to, and what the build does next."""
 
+import gc
 from pathlib import Path
 from typing import Any
 
@@ -226,3 +227,14 @@ def test_an_object_that_does_not_load_is_not_kept(shop: Workshop) -> None:
     shop.hook("")
     assert shop.build(paths, shared=shared).compiled == 1
     assert_nothing_is_repeated(shop, paths, shared=shared, cache_dir=shop.folder / "elsewhere")
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_build_leaves_the_garbage_collector_as_it_was(shop: Workshop, enabled: bool) -> None:
+    (gc.enable if enabled else gc.disable)()
+    try:
+        with pytest.raises(kernelyard.BuildError):
+            kernelyard.build("absent.json")
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
