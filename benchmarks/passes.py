@@ -3,6 +3,7 @@
 python benchmarks/passes.py
 """
 
+import gc
 import time
 
 from timing import machine
@@ -38,9 +39,11 @@ def fan(g, ops):
 
 def main():
     print(machine())
+    gc.disable()  # as a build does
     for shape in (chain, layers, fan):
         seconds = []
         for ops in (10_000, 100_000):
+            gc.collect()
             shape(g := kernelyard.Graph(), ops)
             [source] = read_sources([g])
             start = time.perf_counter()

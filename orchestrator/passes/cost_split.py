@@ -125,7 +125,19 @@ class _Search:
         self._merge_neighbours([group for group in self.grouping.groups() if self._cost(group).seconds <= limit])
 
     def _merge_neighbours(self, groups: list[Group]) -> None:
-        """Try each group with the last few that are still apart."""
+        """Try each group with the last few that are still apart.
+
+        Many groups are first merged in pairs, and pairs of pairs: growing one group by one op at a time would lower it
+        again for each.
+        """
+        while len(groups) > 2 * _MOST_SIBLINGS:
+            pairs = [groups[start : start + 2] for start in range(0, len(groups), 2)]
+            before, groups = len(groups), [it for pair in pairs for it in self._gathered(pair)]
+            if len(groups) > 0.75 * before:
+                break
+        self._gathered(groups)
+
+    def _gathered(self, groups: list[Group]) -> list[Group]:
         apart: list[Group] = []
         for group in groups:
             for place in reversed(range(len(apart))[-_MOST_SIBLINGS:]):
@@ -135,6 +147,7 @@ class _Search:
                     break
             else:
                 apart.append(group)
+        return apart
 
     def repeat_producers(self, assigned: Collection[Tensor]) -> None:
         grouping = self.grouping

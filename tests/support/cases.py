@@ -204,6 +204,8 @@ _DEFINITIONS = {
     **{f"matmul_panel_{panel}": _matmul(5, 19, 110, panel=panel) for panel in (12, 24, 48)},
     "matmul_blocks": _matmul(400, 20, 270),
     "matmul_row": _matmul(1, 40, 50),
+    "matmul_long_row": _matmul(1, 270, 4200),
+    "matmul_batch_of_rows": _matmul(1, 13, ODD, batch=(3,), ta=True),
     "matmul_column": _matmul(50, 40, 1),
     "matmul_dot": _matmul(1, 40, 1),
     "matmul_no_depth": _matmul(3, 0, 5),

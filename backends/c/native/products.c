@@ -13,6 +13,7 @@ enum {
     PITCH = SLICE + 16, /* between a strip's rows; not a power of two, so that they do not share cache sets */
     MOST_ROWS = 384,
     MOST_COLUMNS = 256,
+    MOST_STREAMED_COLUMNS = 4096,
     LEFT_FLOATS = 16 * PITCH,
     RIGHT_FLOATS = SLICE * MOST_COLUMNS,
     BLOCK_PITCH = MOST_COLUMNS + 16,
@@ -166,6 +167,34 @@ static void multiply_rows(float *block, const float *left, const float *right, i
         multiply_strip(block, left, right, depth, columns, add, 1);
 }
 
+/* One row uses each element of the right operand once, so packing would only be a second pass over it. */
+static int streams(const ky_call *call, const geometry *shape) {
+    return shape->rows == 1 && shape->right_column == 1 && !shape->panel && !call->nest->product->half;
+}
+
+KY_INLINE void add_rows(float *sums, const float *left, const float *right, int64_t pitch, int64_t columns,
+                        const int count) {
+    for (int64_t at = 0; at < columns; at += KY_LANES) {
+        ky_float32 sum = *(ky_float32 *)(sums + at);
+#pragma GCC unroll 8
+        for (int k = 0; k < count; k++)
+            sum = ky_fma(ky_splat_float32(left[k]),
+                         ky_load(float32, 32, right + k * pitch + at, ky_lanes(columns - at)), sum);
+        *(ky_float32 *)(sums + at) = sum;
+    }
+}
+
+static void stream_row(float *block, float *sums, const float *left, const float *right, int64_t pitch, int64_t depth,
+                       int64_t columns, int add) {
+    __builtin_memset(sums, 0, ky_round_up(columns, KY_LANES) * sizeof *sums);
+    int64_t k = 0;
+    for (; k + 8 <= depth; k += 8) add_rows(sums, left + k, right + k * pitch, pitch, columns, 8);
+    for (; k < depth; k++) add_rows(sums, left + k, right + k * pitch, pitch, columns, 1);
+    for (int64_t at = 0; at < columns; at += KY_LANES)
+        *(ky_float32 *)(block + at) =
+            *(ky_float32 *)(sums + at) + (add ? *(ky_float32 *)(block + at) : ky_splat_float32(0));
+}
+
 static void multiply_blocks(const void *context, int64_t begin, int64_t end, int thread) {
     const product_job *job = context;
     const geometry *shape = job->shape;
@@ -182,6 +211,12 @@ static void multiply_blocks(const void *context, int64_t begin, int64_t end, int
         if (!shape->depth) __builtin_memset(block, 0, BLOCK_FLOATS * sizeof *block);
         for (int64_t start = 0; start < shape->depth; start += job->slice) {
             const int64_t depth = ky_min(job->slice, shape->depth - start);
+            if (streams(job->call, shape)) {
+                const float *from = (const float *)b + start * shape->right_depth + column;
+                pack_left(job, left, a, row, 1, start, depth);
+                stream_row(block, right, left, from, shape->right_depth, depth, columns, start > 0);
+                continue;
+            }
             pack_right(job, right, b, start, depth, column, columns);
             for (int64_t strip = 0; strip < rows; strip += STRIP) {
                 const int count = ky_min(STRIP, rows - strip);
@@ -206,7 +241,8 @@ int ky_products(const ky_call *call, const ky_services *services) {
     const geometry *shape = (const geometry *)(call->scalars + call->nest->scalars);
     if (!shape->batch || !shape->rows || !shape->columns) return 1;
     product_job job = {call, services, shape, call->nest->product->half ? 2 : 4};
-    int64_t down = ky_ceil_div(shape->rows, MOST_ROWS), across = ky_ceil_div(shape->columns, MOST_COLUMNS);
+    int64_t down = ky_ceil_div(shape->rows, MOST_ROWS);
+    int64_t across = ky_ceil_div(shape->columns, streams(call, shape) ? MOST_STREAMED_COLUMNS : MOST_COLUMNS);
     /* Few blocks are cut further until the threads get equal shares. No sum's order depends on this. */
     for (int64_t count; (count = shape->batch * down * across) < 4 * call->threads && count % call->threads;) {
         const int64_t height = shape->rows / down, width = shape->columns / across;
