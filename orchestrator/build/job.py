@@ -14,6 +14,7 @@ from kernelyard.orchestrator.build.scratch import sweep_once
 # In multiples of a compiler run's fixed cost: the most that a batch takes, and so that a kill or a failure wastes.
 _LONGEST_BATCH = 15
 _FEWEST_RUNS_PER_BATCH = 4
+_CLOSING_SIZES = (0.4, 0.1)
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,15 @@ class Job:
 
 
 def batches(units: Sequence[Unit], backend: Backend, workers: int) -> list[tuple[Unit, ...]]:
-    """Each library alone, and the kernels in shares of equal estimated cost."""
+    """Each library alone, and the kernels in shares by estimated cost."""
     kernels = sorted((unit for unit in units if not isinstance(unit, Library)), key=lambda kernel: kernel.name)
     costs = list(map(backend.estimate, kernels))
     total = max(sum(costs), backend.overhead)
-    count = min(workers * math.ceil(total / backend.overhead / _LONGEST_BATCH / workers), int(total / backend.overhead))
+    waves = math.ceil(total / backend.overhead / _LONGEST_BATCH / workers)
+    sizes = [1.0] * min(workers * waves, int(total / backend.overhead))
+    # A long round ends in small batches, which go to whoever is early and so even out the estimates' errors.
+    sizes += [size for size in _CLOSING_SIZES for _ in range(workers) if waves > 2]
+    count = len(sizes)
     # Like kernels can share code, but their estimates also err alike. So they are dealt out in runs, which
     # are shorter the more workers there are to wait for the unluckiest.
     run = max(1, len(kernels) // max(count * _FEWEST_RUNS_PER_BATCH, 2 * workers**2))
@@ -56,7 +61,7 @@ def batches(units: Sequence[Unit], backend: Backend, workers: int) -> list[tuple
     for start in range(0, len(kernels), run):
         cost, number, share = shares[0]
         share += kernels[start : start + run]
-        heapq.heapreplace(shares, (cost + sum(costs[start : start + run]), number, share))
+        heapq.heapreplace(shares, (cost + sum(costs[start : start + run]) / sizes[number], number, share))
     libraries: list[tuple[Unit, ...]] = [(unit,) for unit in units if isinstance(unit, Library)]
     return libraries + [tuple(share) for _, _, share in shares if share]
 

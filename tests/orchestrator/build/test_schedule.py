@@ -26,6 +26,14 @@ def test_batches_are_sized_by_cost_for_the_workers_and_go_longest_first() -> Non
     assert costs[1] - costs[-1] <= 2 * backend.estimate(large)
 
 
+def test_a_long_round_ends_in_small_batches() -> None:
+    backend, kernel = registry.find("cpu"), lower(graph_of(numbered(0, 60)).nodes[0])[0]
+    kernels = [replace(kernel, variant=str(n)) for n in range(1000)]
+    sizes = [len(group) for group in longest_first(batches(kernels, backend, workers=4), backend)]
+    assert sum(sizes) == len(kernels)
+    assert max(sizes[-4:]) < sizes[0] / 3
+
+
 def test_no_more_than_a_window_is_in_flight() -> None:
     flights = Flights(5)
     assert list(flights.depart(3)) == [0, 1, 2]
