@@ -44,6 +44,10 @@ def test_the_json_example_is_a_graph():
     assert [str(y) for y in graph_json.read(json.loads(text)).outputs] == ["float32[batch]"]
 
 
+def test_the_readmes_graph_verifies():
+    assert python("-m", "kernelyard", "verify", "examples/classifier.json") == "1 built, 1 run, 0 wrong\n"
+
+
 def test_the_transformer_block_is_built_cached_and_right():
     first, second, *_, verdict = python("examples/transformer_block.py").splitlines()
     assert first.endswith(" 0 from the cache")

@@ -10,8 +10,11 @@ from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.dimensions import bind_dimensions, dimension_names, shape_at
 from kernelyard.backends.ir.dtypes import FLOATS
 from kernelyard.backends.ir.evaluate import evaluate
-from kernelyard.backends.ir.graph import Graph
+from kernelyard.backends.ir.graph import Graph, Tensor
 from kernelyard.backends.ir.meanings import Array
+from kernelyard.backends.ir.ops import Kind
+from kernelyard.backends.ir.sizes import resolve
+from kernelyard.backends.loops.domain import geometry
 from kernelyard.orchestrator.runtime.program import Program
 
 _TOLERANCES = {"float16": 4e-3, "float32": 1e-4, "complex64": 1e-4, "float64": 1e-11}
@@ -58,17 +61,33 @@ def _cases(graph: Graph) -> Iterator[dict[str, int]]:
 
 
 def random_arguments(graph: Graph, dimensions: dict[str, int], signed: bool, seed: int = 0) -> list[Array]:
-    """Floats near 1 in size, and small integers."""
-    random = np.random.default_rng(seed)
+    """Floats near 1 in size, and small integers.
+
+    A product's weights are scaled so that its results are near 1 too. Otherwise sizes grow with each layer, until a
+    softmax turns their last bits into a visible difference.
+    """
+    random, depths = np.random.default_rng(seed), _depths(graph, dimensions)
     arguments = []
     for tensor in graph.inputs:
         shape, kind = shape_at(tensor, dimensions), np.dtype(tensor.dtype).kind
         values: Any = random.integers(-8 * (signed and kind == "i"), 2 if kind == "b" else 9, shape)
         if kind in "fc":
             values = random.uniform(0.2, 1.2, shape) * (random.choice([-1, 1], shape) if signed else 1)
+            values = values / depths.get(tensor, 1) ** (0.5 if signed else 1)
             values = values + 1j * random.standard_normal(shape) if kind == "c" else values
         arguments.append(np.array(values, tensor.dtype))
     return arguments
+
+
+def _depths(graph: Graph, dimensions: dict[str, int]) -> dict[Tensor, int]:
+    """For a product's right operand, and what that is a view or cast of: how many terms each result sums."""
+    depths: dict[Tensor, int] = {}
+    for op in reversed(graph.ops):
+        if op.kind is Kind.PRODUCT:
+            depths[op.inputs[1]] = max(resolve(geometry(op).depth, dimensions), 1)
+        elif op.output in depths and (op.kind is Kind.VIEW or op.name == "Cast"):
+            depths[op.inputs[0]] = depths[op.output]
+    return depths
 
 
 def disagreement(program: Program, arguments: Sequence[Array]) -> str | None:
