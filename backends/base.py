@@ -89,6 +89,8 @@ class Launch:
     kernel: Kernel
     slots: tuple[int, ...]
     nests: tuple[NestBinding, ...]
+    device: int | None = None
+    """In a run of launches that each have one, those of different devices are independent, and run at the same time."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,8 @@ class Script:
     launches: tuple[Launch, ...]
     copies: tuple[tuple[int, int, int], ...]
     """What is copied after the last launch: to a slot, from a slot, so many bytes."""
+    shares: tuple[int, ...] = ()
+    """Each device's share of the machine."""
 
 
 Executable: TypeAlias = Callable[[tuple[Any, ...]], tuple[Array, ...] | None]

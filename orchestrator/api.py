@@ -3,15 +3,12 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
-from kernelyard.cache import Stats, read_stats
 from kernelyard.orchestrator.build.pipeline import build_paths
 from kernelyard.orchestrator.build.result import BuildError, BuildResult
-from kernelyard.orchestrator.config import load_options
+from kernelyard.orchestrator.config import StrPath, load_options
 from kernelyard.orchestrator.importers.builder import Graph
-
-StrPath: TypeAlias = str | os.PathLike[str]
 
 
 def build(
@@ -32,8 +29,3 @@ def build(
     if result.summary.errors:
         raise BuildError(result)
     return result
-
-
-def stats(cache_dir: StrPath | None = None, *, config: StrPath | None = None) -> Stats:
-    """What a cache holds, and its counters. Each build counts each of its final kernels once."""
-    return read_stats(load_options(config, cache_dir=cache_dir).cache_dir)

@@ -4,7 +4,7 @@ import json
 import os
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, PositiveInt, SecretStr, ValidationError, field_validator
 
@@ -12,6 +12,8 @@ from kernelyard.backends.cores import usable_cores
 from kernelyard.backends.errors import InputError, UsageError
 from kernelyard.cache import Sharing
 from kernelyard.orchestrator.importers.documents import read_text
+
+StrPath: TypeAlias = str | os.PathLike[str]
 
 _PREFIX = "KERNELYARD_"
 _NEVER_SHOWN = ("shared_secret", "shared_options")
@@ -53,8 +55,12 @@ class Options(BaseModel):
     disable_ops: tuple[str, ...] = ()
     enable_ops_only: tuple[str, ...] = ()
     dump: Path | None = None
+    devices: Annotated[tuple[Annotated[int, Field(gt=0, le=10**6)], ...], Field(min_length=1, max_length=64)] = (1,)
+    specialise: bool = False
+    direct: bool = True
+    trace: Path | None = None
 
-    @field_validator("cache_dir", "dump")
+    @field_validator("cache_dir", "dump", "trace")
     @classmethod
     def _in_home(cls, path: Path) -> Path:
         return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
@@ -63,6 +69,13 @@ class Options(BaseModel):
     @classmethod
     def _from_commas(cls, names: object) -> object:
         return names.replace(",", " ").split() if isinstance(names, str) else names
+
+    @field_validator("devices", mode="before")
+    @classmethod
+    def _as_shares(cls, stated: object) -> object:
+        words = stated.replace(",", " ").split() if isinstance(stated, str) else stated
+        count = int(words[0]) if isinstance(words, list) and len(words) == 1 and str(words[0]).isdecimal() else words
+        return (1,) * min(count, 65) if type(count) is int else words
 
     @field_validator("shared", mode="before")
     @classmethod
@@ -92,7 +105,7 @@ class Options(BaseModel):
         return Sharing(self.shared, self.shared_read_only, self.secret, self.shared_timeout, self.shared_options)
 
 
-def load_options(config: str | os.PathLike[str] | None = None, **given: Any) -> Options:
+def load_options(config: StrPath | None = None, **given: Any) -> Options:
     """The options in force. A keyword that is None counts as not given."""
     config = config or os.environ.get(f"{_PREFIX}CONFIG")
     variables = {name: f"{_PREFIX}{name.upper()}" for name in Options.model_fields}
@@ -119,7 +132,7 @@ def _read(path: Path) -> dict[str, Any]:
         settings = tomllib.loads(read_text(path))
     except (InputError, tomllib.TOMLDecodeError) as error:
         raise UsageError(f"{path} is not a configuration that can be used: {error}") from None
-    for name in ("cache_dir", "shared", "dump"):
+    for name in ("cache_dir", "shared", "dump", "trace"):
         if isinstance(folder := settings.get(name), str) and folder[:1] not in ("", "~") and "://" not in folder:
             settings[name] = path.parent / folder
     return settings

@@ -18,7 +18,7 @@ from kernelyard.orchestrator.passes.cluster import OpFilter
 from kernelyard.orchestrator.passes.cost import machine_for
 from kernelyard.orchestrator.passes.fuse import Observer, fuse
 
-Input = Path | builder.Graph
+Input = Path | builder.Graph | Source
 
 
 def fused_sources(inputs: Iterable[Input], options: Options) -> list[Source]:

@@ -108,6 +108,8 @@ class Node:
     name: str
     ops: tuple[Op, ...]
     outputs: tuple[Tensor, ...]
+    device: int | None = None
+    """Its place among the graph's `shares`, if it is one part of some work that devices do at the same time."""
 
 
 def fused_nodes(groups: Sequence[tuple[str, Sequence[Op]]], results: Iterable[Tensor]) -> list[Node]:
@@ -143,6 +145,8 @@ class Graph:
     placeholders: frozenset[Tensor] = frozenset()
     fused: bool = True
     """False if the nodes mean nothing yet, and it is for us to decide what is fused."""
+    shares: tuple[int, ...] = ()
+    """Each device's share of the machine, if nodes are placed on devices."""
 
     @property
     def ops(self) -> list[Op]:

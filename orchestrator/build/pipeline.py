@@ -94,7 +94,7 @@ def _summary(sources: Sequence[Source], plan: Plan, ledger: Ledger, compiler: Co
         iterations=ledger.rounds,
         executor=compiler.kind,
         hosts=len(compiler.hosts),
-        chains=[],
+        chains=[length for source in sources for length in source.chains],
         errors=[
             FileError(path=str(sources[number].path), message=plan.errors[number]) for number in sorted(plan.errors)
         ],

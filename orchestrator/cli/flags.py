@@ -12,7 +12,7 @@ from kernelyard.orchestrator.cli.terminal import reporting
 from kernelyard.orchestrator.config import load_options
 
 Paths = Annotated[
-    list[Path], typer.Argument(metavar="PATH...", readable=False, help="Descriptions, graph files, or folders of them.")
+    list[Path], typer.Argument(metavar="PATH...", readable=False, help="Descriptions, graphs, ONNX models, or folders.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -39,6 +39,10 @@ _FLAGS: dict[str, tuple[type, str | None, str]] = {
     "disable_ops": (str, "OPS", "Do not fuse these ops."),
     "enable_ops_only": (str, "OPS", "Fuse only these ops."),
     "dump": (Path, "DIR", "Write each graph after each pass, as text, Graphviz and JSON."),
+    "devices": (str, "N", "Split chains of convolutions over so many devices, or in shares such as 3,1."),
+    "specialise": (bool, None, "Compile each kernel for its own sizes."),
+    "direct": (bool, None, "Go from an input's bytes straight to its cached plan. Default: on."),
+    "trace": (Path, "FILE", "Write the build's timeline as a Chrome trace."),
     "config": (Path, "FILE", "A TOML file of options."),
     "verbose": (bool, None, "Say why each node is split."),
 }
@@ -66,6 +70,7 @@ def with_options(*names: str) -> Callable[[Callable[..., None]], Callable[..., N
 
 def _parameter(name: str) -> inspect.Parameter:
     kind, word, text = _FLAGS[name]
-    spellings = [f"--{name.replace('_', '-')}", *(["-v"] if name == "verbose" else [])]
+    flag = "--direct/--no-direct" if name == "direct" else f"--{name.replace('_', '-')}"
+    spellings = [flag, *(["-v"] if name == "verbose" else [])]
     annotation = Annotated[kind | None, typer.Option(*spellings, metavar=word, help=text)]  # type: ignore[valid-type]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from pydantic import ByteSize
 
-from kernelyard.cache import read_stats
 from kernelyard.orchestrator.build.pipeline import build_paths
 from kernelyard.orchestrator.build.result import BuildResult
-from kernelyard.orchestrator.cli import upkeep
+from kernelyard.orchestrator.cli import monitoring, upkeep
 from kernelyard.orchestrator.cli.flags import BUILD_FLAGS, Json, Paths, with_options
 from kernelyard.orchestrator.cli.split import split
 from kernelyard.orchestrator.cli.terminal import printable, progress_bar, say
@@ -95,27 +93,5 @@ def explain(
 
 
 app.command()(split)
-
-
-@app.command()
-@with_options()
-def stats(options: Options, as_json: Json = False) -> None:
-    """Show what the cache holds, and how well it has served."""
-    counts = read_stats(options.cache_dir)
-    rows = {
-        "hits": f"{counts.hits:,}",
-        "misses": f"{counts.misses:,}",
-        "hit rate": f"{counts.hit_rate:.1%}",
-        "entries": f"{counts.entries:,}",
-        "bytes": f"{counts.bytes:,} ({ByteSize(counts.bytes).human_readable(separator=' ')})",
-        "compile time saved": f"{counts.seconds_saved:,.2f} s",
-        "compile time spent": f"{counts.seconds_compiling:,.2f} s",
-        "failed compiles": f"{counts.failed:,}",
-        "splits": f"{counts.splits:,}",
-        "damaged entries": f"{counts.damaged:,}",
-        "evicted entries": f"{counts.evicted:,}",
-        "shared hits": f"{counts.shared_hits:,}",
-        "shared faults": f"{counts.shared_faults:,}",
-        "unsigned entries": f"{counts.unsigned:,}",
-    }
-    print(json.dumps(asdict(counts)) if as_json else "\n".join(f"{name:20}{value}" for name, value in rows.items()))
+for command in monitoring.COMMANDS:
+    app.command()(command)

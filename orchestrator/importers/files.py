@@ -22,13 +22,17 @@ class Source:
     path: Path
     graph: Graph | None = None
     error: str | None = None
+    companions: tuple[Path, ...] = ()
+    """Other files that the graph was read from."""
+    chains: tuple[int, ...] = ()
+    """For each chain that is split over devices, its number of convolutions."""
 
 
-def read_sources(paths: Iterable[Path | builder.Graph]) -> Iterator[Source]:
+def read_sources(paths: Iterable[Path | builder.Graph | Source]) -> Iterator[Source]:
     """One source for each file, in order. A folder gives its descriptions and graphs, sorted by path."""
     for path in paths:
-        if isinstance(path, builder.Graph):
-            yield _built_by_hand(path)
+        if isinstance(path, builder.Graph | Source):
+            yield path if isinstance(path, Source) else _built_by_hand(path)
             continue
         if not os.path.isdir(path):  # noqa: PTH112 (unlike Path.is_dir, this does not raise)
             yield from _read(path, optional=False)

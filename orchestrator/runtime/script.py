@@ -1,6 +1,5 @@
 """Gives every tensor of a plan its memory, for one set of sizes."""
 
-from bisect import bisect_left, insort
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,8 +11,7 @@ from kernelyard.backends.ir.graph import Graph, Tensor
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.sizes import resolve
 from kernelyard.orchestrator.build.plan import Step
-
-_ALIGNMENT = 64
+from kernelyard.orchestrator.runtime.arena import pack
 
 
 def write_script(graph: Graph, steps: Sequence[Step], dimensions: dict[str, int]) -> Script:
@@ -44,7 +42,7 @@ def write_script(graph: Graph, steps: Sequence[Step], dimensions: dict[str, int]
             copied[old], last_use[new] = new, len(steps)
     temporaries = {tensor: size_of(tensor) for tensor in last_use if tensor not in slots}
     slots |= {tensor: slot for slot, tensor in enumerate(temporaries, first_temporary)}
-    offsets, arena = _pack(steps, temporaries, last_use)
+    offsets, arena = pack([(step.binding.buffers, step.node.device) for step in steps], temporaries, last_use)
     return Script(
         dimensions=dimensions,
         inputs=tuple([Slot(tensor.dtype, shape_at(tensor, dimensions)) for tensor in graph.inputs]),
@@ -57,30 +55,9 @@ def write_script(graph: Graph, steps: Sequence[Step], dimensions: dict[str, int]
         temporaries=tuple(offsets[tensor] for tensor in temporaries),
         arena=arena,
         launches=tuple(
-            Launch(step.kernel, tuple([slots[x] for x in step.binding.buffers]), step.binding.nests) for step in steps
+            Launch(step.kernel, tuple([slots[x] for x in step.binding.buffers]), step.binding.nests, step.node.device)
+            for step in steps
         ),
         copies=tuple((slots[old], slots[new], size_of(new)) for old, new in copied.items()),
+        shares=graph.shares,
     )
-
-
-def _pack(
-    steps: Sequence[Step], sizes: dict[Tensor, int], last_use: dict[Tensor, int]
-) -> tuple[dict[Tensor, int], int]:
-    """Each temporary's offset, in the smallest block that is free by then, and the arena's size."""
-    blocks: dict[Tensor, tuple[int, int]] = {}
-    free: list[tuple[int, int]] = []
-    end = 0
-    for number, step in enumerate(steps if sizes else ()):
-        used = [tensor for tensor in step.binding.buffers if tensor in sizes]
-        for tensor in used:
-            if tensor in blocks:
-                continue
-            size = -(-sizes[tensor] // _ALIGNMENT) * _ALIGNMENT
-            if (place := bisect_left(free, (size, 0))) < len(free):
-                blocks[tensor] = free.pop(place)
-            else:
-                blocks[tensor], end = (size, end), end + size
-        for tensor in used:
-            if last_use[tensor] == number:
-                insort(free, blocks[tensor])
-    return {tensor: offset for tensor, (_, offset) in blocks.items()}, end

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kernelyard import akg
     from kernelyard.backends.errors import KernelyardError
-    from kernelyard.orchestrator.api import build, stats
+    from kernelyard.orchestrator.api import build
     from kernelyard.orchestrator.build.result import BuildError
     from kernelyard.orchestrator.importers.builder import Graph
+    from kernelyard.orchestrator.report.statistics import stats
     from kernelyard.orchestrator.vocabulary.expanders import expander
 
 __all__ = ["BuildError", "Graph", "KernelyardError", "akg", "build", "expander", "stats"]
@@ -20,7 +21,7 @@ _HOMES = {
     "KernelyardError": "backends.errors",
     "build": "orchestrator.api",
     "expander": "orchestrator.vocabulary.expanders",
-    "stats": "orchestrator.api",
+    "stats": "orchestrator.report.statistics",
 }
 
 
