@@ -17,6 +17,7 @@ logger = logging.getLogger("kernelyard.cache")
 
 COUNTERS = TypeAdapter(dict[str, FiniteFloat])
 _ADDRESS = f"{PINNED}counters"
+_NOT_KERNELS = ("library", "plan")
 
 
 @dataclass(frozen=True)
@@ -95,5 +96,5 @@ def _count_entries(store: Store) -> int:
             decoded = decode(address, record)
         except DamageError:
             continue
-        count += decoded is not None and decoded[0].kind != "library"
+        count += decoded is not None and decoded[0].kind not in _NOT_KERNELS
     return count

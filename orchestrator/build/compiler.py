@@ -7,6 +7,7 @@ from kernelyard.backends.errors import SetupError
 from kernelyard.backends.process import Limits
 from kernelyard.orchestrator.build.executors import Executor, Lost, choose, open_executor
 from kernelyard.orchestrator.build.job import Job, batches, longest_first
+from kernelyard.orchestrator.build.timeline import Timeline
 from kernelyard.orchestrator.config import Options
 
 # The later tries take one unit each, so that a kernel that kills its compiler does not take its batch with it.
@@ -16,10 +17,11 @@ _TRIES, _TRIES_IN_BATCHES = 4, 2
 class Compiler:
     """`kind` is the executor in use, or the one that would have been; `hosts` are the Ray nodes that did work."""
 
-    def __init__(self, backend: Backend, labels: Labels, limits: Limits, options: Options) -> None:
+    def __init__(self, backend: Backend, labels: Labels, limits: Limits, options: Options, timeline: Timeline) -> None:
         self.kind = choose(options.executor, address=options.ray_address, work_seconds=0, jobs=options.jobs)
         self.hosts: set[str] = set()
         self._backend, self._labels, self._limits, self._options = backend, labels, limits, options
+        self._timeline = timeline
         self._executor: Executor | None = None
 
     def open(self, units: Sequence[Unit]) -> Executor:

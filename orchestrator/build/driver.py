@@ -8,6 +8,7 @@ from kernelyard.backends.base import Outcome
 from kernelyard.orchestrator.build.memo import Memo
 from kernelyard.orchestrator.build.plan import Plan
 from kernelyard.orchestrator.build.supply import Supply
+from kernelyard.orchestrator.build.timeline import Timeline
 
 logger = logging.getLogger("kernelyard.build")
 
@@ -20,6 +21,7 @@ class Ledger:
     """Every outcome that a build has seen, by name; `fresh` are those that it compiled itself."""
 
     progress: Progress
+    timeline: Timeline = field(default_factory=Timeline)
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     fresh: set[str] = field(default_factory=set)
     rounds: int = 0

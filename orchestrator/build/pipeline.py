@@ -1,4 +1,4 @@
-"""One build from end to end: read, drive, load, count."""
+"""One build from end to end: read, drive, load, record."""
 
 import gc
 import logging
@@ -8,9 +8,9 @@ from contextlib import closing, contextmanager
 
 from kernelyard.backends.base import Artifact, Linker, Split
 from kernelyard.backends.errors import LoadError
-from kernelyard.cache import Cache
 from kernelyard.orchestrator.build.compiler import Compiler
 from kernelyard.orchestrator.build.driver import Ledger, Progress, drive
+from kernelyard.orchestrator.build.journal import Journal
 from kernelyard.orchestrator.build.plan import Plan
 from kernelyard.orchestrator.build.result import BuildResult, FileError, Summary
 from kernelyard.orchestrator.build.setting import Setting, open_setting
@@ -26,15 +26,19 @@ logger = logging.getLogger("kernelyard.build")
 
 def build_paths(paths: Iterable[Input], options: Options, progress: Progress = lambda done, total: None) -> BuildResult:
     """Build every input that can be built; the others are in the summary's errors."""
-    started, ledger = time.monotonic(), Ledger(progress)
-    with open_setting(options) as setting:
-        with _collector_paused():
+    started = time.monotonic()
+    with open_setting(options) as setting, Journal(setting, options, started) as journal:
+        ledger = Ledger(progress, journal.timeline)
+        with _collector_paused(), ledger.timeline.phase("read"):
             sources = fused_sources(paths, options)
-        with closing(Compiler(setting.backend, setting.memo.labels, setting.memo.limits, options)) as compiler:
+        compiler = Compiler(setting.backend, setting.memo.labels, setting.memo.limits, options, ledger.timeline)
+        with closing(compiler):
             supply = None if options.fail_on_miss or options.toolchain else Supply(setting.memo, compiler, started)
             plan, link = _build_and_load(sources, setting, supply, ledger, options)
         summary = _summary(sources, plan, ledger, compiler)
-        _count(setting.cache, summary, ledger, _artifacts(plan, ledger))
+        kernels = {step.kernel.name for steps in plan.steps.values() for step in steps}
+        inputs = [(str(source.path), plan.divisions.get(number, [])) for number, source in enumerate(sources)]
+        journal.record(summary, ledger, kernels, _artifacts(plan, ledger), inputs)
     programs = [
         Program(source.path, source.graph, plan.steps[number], link) if source.graph and number in plan.steps else None
         for number, source in enumerate(sources)
@@ -60,12 +64,13 @@ def _build_and_load(
     """A cached object that is whole but does not load is built again, once."""
     suspects: set[str] = set()
     while True:
-        with _collector_paused():
+        with _collector_paused(), ledger.timeline.phase("lower"):
             plan = Plan(sources, setting.backend, split, options.strict)
         drive(plan, setting.memo, supply, ledger)
         artifacts = _artifacts(plan, ledger)
         try:
-            return plan, setting.backend.load(artifacts, options.threads)
+            with ledger.timeline.phase("load"):
+                return plan, setting.backend.load(artifacts, options.threads)
         except LoadError as error:
             names = {name for name, artifact in artifacts.items() if artifact.code == error.code}
             setting.memo.forget(names)
@@ -98,15 +103,4 @@ def _summary(sources: Sequence[Source], plan: Plan, ledger: Ledger, compiler: Co
         errors=[
             FileError(path=str(sources[number].path), message=plan.errors[number]) for number in sorted(plan.errors)
         ],
-    )
-
-
-def _count(cache: Cache, summary: Summary, ledger: Ledger, artifacts: dict[str, Artifact]) -> None:
-    cache.count(
-        hits=summary.hits,
-        misses=summary.compiled,
-        failed=summary.failed,
-        splits=summary.splits,
-        seconds_saved=sum(artifact.seconds for name, artifact in artifacts.items() if name not in ledger.fresh),
-        seconds_compiling=sum(artifact.seconds for name, artifact in artifacts.items() if name in ledger.fresh),
     )

@@ -10,6 +10,7 @@ from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.graph import Node, Op
 from kernelyard.backends.loops.kernel import Binding, Kernel
 from kernelyard.backends.loops.lower import lower
+from kernelyard.cache.division import Division
 from kernelyard.orchestrator.importers.files import Source
 from kernelyard.orchestrator.passes.split import Splitter
 
@@ -38,6 +39,8 @@ class Plan:
         self.splits = 0
         self.replaced: dict[tuple[int, str], list[str]] = {}
         """By input and kernel name, in order: the kernels that took the place of one that failed."""
+        self.divisions: dict[int, list[Division]] = {}
+        """By input, in order: each failure of a node's kernel, and what came of it."""
         self._built: set[str] = set()
         self._sources, self._backend, self._splitter, self._strict = sources, backend, splitter, strict
         for number, source in enumerate(sources):
@@ -93,16 +96,28 @@ class Plan:
     def _instead(self, number: int, step: Step, outcome: Failure) -> list[Step]:
         if len(step.node.ops) == 1 and not step.kernel.basic:
             self._report(number, step.kernel.name, outcome, "building it in its plainest form")
-            return [replace(step, kernel=replace(step.kernel, basic=True))]
+            plain = replace(step, kernel=replace(step.kernel, basic=True))
+            self._divide(number, step.node, step.kernel.name, outcome).append((step.node.name, plain.kernel.name))
+            return [plain]
         return self._pieces(number, step.node, step.kernel.name, step.binding.origins, outcome)
 
     def _pieces(self, number: int, node: Node, name: str, origins: Sequence[Op | None], failure: Failure) -> list[Step]:
         self._report(number, name, failure, "splitting it" if len(node.ops) > 1 else "giving up")
+        pieces = self._divide(number, node, name, failure)
         if len(node.ops) == 1:
             op = f"{node.ops[0].name} {node.ops[0].output.name!r} of node {node.name!r}"
             raise InputError(f"compile failed and cannot be split: kernel {name} ({op}): {failure.message}")
         self.splits += 1
-        return [step for piece in self._splitter(node, origins, failure) for step in self._lowered(number, piece)]
+        steps = [step for piece in self._splitter(node, origins, failure) for step in self._lowered(number, piece)]
+        pieces += [(step.node.name, step.kernel.name) for step in steps]
+        return steps
+
+    def _divide(self, number: int, node: Node, name: str, failure: Failure) -> list[tuple[str, str]]:
+        """Note a failure, and give the list that its pieces go in."""
+        pieces: list[tuple[str, str]] = []
+        ops, cause = [op.name for op in node.ops], type(failure).__name__.lower()
+        self.divisions.setdefault(number, []).append(Division(node.name, name, ops, cause, failure.message, pieces))
+        return pieces
 
     def _report(self, number: int, name: str, failure: Failure, action: str) -> None:
         path = self._sources[number].path
