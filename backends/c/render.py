@@ -117,7 +117,7 @@ def _nest(nest: Nest, isa: Isa, functions: dict[str, str]) -> list[str]:
         rows = ", ".join(_slot(nest, slot) for slot in slots)
         lines.append(f"     .slot_count = {len(slots)}, .slots = (const ky_slot[]){{{rows}}},")
     if product := nest.product:
-        fields = f"{product.op == 'Conv2D':d}, {product.dtype == 'float16':d}, {product.left}, {product.right}"
+        fields = f"{product.op == 'Conv2D':d}, KY_{product.dtype.upper()}, {product.left}, {product.right}"
         lines.append(f"     .product = &(const ky_product){{{fields}}},")
     return [*lines, "    },"]
 

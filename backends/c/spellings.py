@@ -70,11 +70,20 @@ SPELLINGS: dict[str, dict[str, str]] = {
     "LogicalAnd": {"": "{0} & {1}"},
     "LogicalOr": {"": "{0} | {1}"},
     "LogicalNot": {"": "~{0}"},
+    "BitwiseAnd": {"": "{0} & {1}"},
+    "BitwiseOr": {"": "{0} | {1}"},
+    "BitwiseXor": {"": "{0} ^ {1}"},
+    "ShiftLeft": {"": "ky_shift({type}, {0}, <<, {1}, (ky_{type}){{0}})"},
+    "ShiftRight": {
+        "int": "ky_shift({type}, {0}, >>, {1}, {0} < 0)",
+        "uint": "ky_shift({type}, {0}, >>, {1}, (ky_{type}){{0}})",
+    },
     "Complex": {"": "ky_complex({0}, {1})"},
     "CReal": {"": "ky_real({0})"},
     "CImag": {"": "ky_imaginary({0})"},
     "Select": {"": "ky_select_{type}({0}, {1}, {2})"},
-    "round": {"": "ky_round_{operand}({0})"},
+    "to_float16": {"": "ky_round_{operand}({0})"},
+    "to_bfloat16": {"": "ky_round_bfloat16({0})"},
 }
 
 # Roughly the cycles that a vector takes, where that is far from 1.

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from kernelyard.backends.ir.dimensions import bind_dimensions, shape_at
+from kernelyard.backends.ir.dtypes import FLOATS
 from kernelyard.backends.ir.graph import Graph, Op, Tensor
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.ops import PRIMITIVES
 
-_WIDEST = {"f": np.float64, "c": np.complex128}
+_WIDEST = dict.fromkeys(FLOATS, "float64") | {"complex64": "complex128", "complex128": "complex128"}
 
 
 def _widened(array: Array) -> Array:
-    return array.astype(_WIDEST.get(array.dtype.kind, array.dtype), copy=False)
+    return array.astype(_WIDEST.get(array.dtype.name, array.dtype), copy=False)
 
 
 def compute(op: Op, operands: Sequence[Array], dimensions: dict[str, int]) -> Array:
@@ -42,6 +43,6 @@ def evaluate(graph: Graph, arguments: Sequence[Array], *, rounding: bool = True)
     with np.errstate(all="ignore"):
         for op in ops:
             value = compute(op, [take(tensor) for tensor in op.inputs], dimensions)
-            exact = not rounding and value.dtype.kind in _WIDEST
+            exact = not rounding and value.dtype.name in _WIDEST
             values[op.output] = value if exact else value.astype(op.output.dtype, copy=False)
         return {tensor: values[tensor].astype(tensor.dtype) for tensor in results}

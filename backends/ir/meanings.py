@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelyard.backends.ir.dtypes import FLOATS
+
 Array: TypeAlias = NDArray[Any]
 
 
@@ -38,7 +40,7 @@ def identity(combiner: str, dtype: str) -> Array:
     """What a reduction gives for no elements."""
     if combiner in ("Add", "LogicalOr", "Mul"):
         return np.array(combiner == "Mul", dtype)
-    low, high = (-np.inf, np.inf) if np.dtype(dtype).kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = (-np.inf, np.inf) if dtype in FLOATS else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return np.array(low if combiner == "Maximum" else high, dtype)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kernelyard.backends.ir import meanings, shapes
-from kernelyard.backends.ir.dtypes import BOOL, COMPLEX, DTYPES, FLOATS, INTEGERS, REALS
+from kernelyard.backends.ir.dtypes import BOOL, COMPLEX, DTYPES, FLOATS, HALVES, INTEGERS, REALS
 from kernelyard.backends.ir.sizes import Shape
 
 
@@ -53,7 +53,7 @@ def _reduction(dtypes: frozenset[str], ufunc: np.ufunc, combiner: str) -> Primit
     return Primitive(Kind.REDUCTION, "x", dtypes, meaning, shapes.reduction, combiner=combiner)
 
 
-_PRODUCT_DTYPES = frozenset({"float16", "float32"})
+_PRODUCT_DTYPES = HALVES | {"float32"}
 
 PRIMITIVES: dict[str, Primitive] = {
     "Add": _elementwise(2, REALS | COMPLEX, np.add),
@@ -96,6 +96,11 @@ PRIMITIVES: dict[str, Primitive] = {
     "LogicalAnd": _elementwise(2, BOOL, np.logical_and),
     "LogicalOr": _elementwise(2, BOOL, np.logical_or),
     "LogicalNot": _elementwise(1, BOOL, np.logical_not),
+    "BitwiseAnd": _elementwise(2, INTEGERS, np.bitwise_and),
+    "BitwiseOr": _elementwise(2, INTEGERS, np.bitwise_or),
+    "BitwiseXor": _elementwise(2, INTEGERS, np.bitwise_xor),
+    "ShiftLeft": _elementwise(2, INTEGERS, np.left_shift),
+    "ShiftRight": _elementwise(2, INTEGERS, np.right_shift),
     "Complex": _elementwise(2, frozenset({"float32"}), meanings.make_complex, "complex64"),
     "CReal": _elementwise(1, COMPLEX, np.real, "float32"),
     "CImag": _elementwise(1, COMPLEX, np.imag, "float32"),
@@ -113,7 +118,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "Position": Primitive(Kind.LOOKUP, "x", frozenset({"int32", "int64"}), meanings.position, shapes.position),
     "CumSum": Primitive(Kind.SCAN, "x", REALS, np.cumsum, shapes.scan, running="Add"),
     "CumProd": Primitive(Kind.SCAN, "x", REALS, np.cumprod, shapes.scan, running="Mul"),
-    "SegmentSum": Primitive(Kind.SCATTER, "xi", REALS - {"float16"}, meanings.segment_sum, shapes.segment_sum),
+    "SegmentSum": Primitive(Kind.SCATTER, "xi", REALS - HALVES, meanings.segment_sum, shapes.segment_sum),
     "ReduceProd": _reduction(REALS, np.multiply, "Mul"),
     "ReduceSum": _reduction(REALS, np.add, "Add"),
     "ReduceMax": _reduction(REALS, np.maximum, "Maximum"),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from kernelyard.backends.ir.dtypes import FLOATS, computed_in
+from kernelyard.backends.ir.dtypes import FLOATS, HALVES, computed_in
 from kernelyard.backends.ir.graph import Op, Tensor
 from kernelyard.backends.ir.meanings import Array, identity
 from kernelyard.backends.ir.ops import PRIMITIVES, Kind
@@ -34,7 +34,7 @@ class Scope:
 
     producers: dict[Tensor, Op]
     rounded: set[Tensor]
-    """The float16 tensors that are rounded even between ops."""
+    """The 16-bit float tensors that are rounded even between ops."""
     temporaries: dict[Tensor, Tensor] = field(default_factory=dict)
     """The buffer of each tensor that must pass through memory."""
     claimed: set[Op] = field(default_factory=set)
@@ -77,7 +77,7 @@ class Fusion:
         target = self._remap(at, index.strided(root.shape, root.strides))
         number = self._resolve((root.tensor, at))
         step, dtype = self.draft.steps[number], root.buffer.dtype
-        if step.op == "round" and dtype == "float16" and self._dtype(step.operands[0]) == "float32":
+        if step.op == f"to_{dtype}" and self._dtype(step.operands[0]) == "float32":
             number = step.operands[0]
         kept = at == self._domain.kept and not self._domain.sequential
         self.draft.stores.append((Place(root.buffer, dtype, target, root.offset), number, kept))
@@ -175,11 +175,13 @@ class Fusion:
         return self.draft.add(Step("scalar", "int64", (), Scalar(size, owner)))
 
     def _round(self, number: int, op: Op) -> int:
-        step = self.draft.steps[number]
-        exact = step.op == "round" or (
-            step.op == "load" and isinstance(step.source, Place) and step.source.dtype == "float16"
+        step, dtype = self.draft.steps[number], op.output.dtype
+        loaded = step.op == "load" and isinstance(step.source, Place) and step.source.dtype == dtype
+        return (
+            number
+            if loaded or step.op == f"to_{dtype}"
+            else self.draft.add(Step(f"to_{dtype}", "float32", (number,)), op)
         )
-        return number if exact else self.draft.add(Step("round", "float32", (number,)), op)
 
     def _convert(self, number: int, dtype: str, op: Op) -> int:
         return number if self._dtype(number) == dtype else self.draft.add(Step("Cast", dtype, (number,)), op)
@@ -201,9 +203,9 @@ class Fusion:
 
     def _cast(self, op: Op, at: Index) -> Rule:
         number = yield op.inputs[0], at
-        if op.output.dtype != "float16":
+        if op.output.dtype not in HALVES:
             return self._convert(number, op.output.dtype, op)
-        if op.inputs[0].dtype not in FLOATS:
+        if op.inputs[0].dtype not in FLOATS or op.output.dtype == "bfloat16":
             number = self._convert(number, "float32", op)
         return number if op.inputs[0].dtype == "bool" else self._round(number, op)
 

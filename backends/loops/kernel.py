@@ -31,7 +31,7 @@ class Value(NamedTuple):
     """One step of a nest's body: an elementwise, reducing or scanning primitive, or one of the following.
 
     `load` reads access number `source`; `position` is that access's position; `scalar` is bound scalar number `source`;
-    `round` rounds its operand to float16; `product` is the nest's matrix product or convolution. `gather` reads access
+    `to_float16` and `to_bfloat16` round; `product` is the nest's matrix product or convolution. `gather` reads access
     `source`, moved by its first operand (an index) times its third (a stride), if the index is within its second.
     `barrier` has no result: it says that buffer `source`, which another nest writes, must be complete first.
 

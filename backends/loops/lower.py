@@ -4,7 +4,7 @@ from collections import defaultdict
 from contextlib import suppress
 from itertools import islice
 
-from kernelyard.backends.ir.dtypes import FLOATS
+from kernelyard.backends.ir.dtypes import FLOATS, HALVES
 from kernelyard.backends.ir.graph import Node, Op, Tensor
 from kernelyard.backends.ir.ops import Kind
 from kernelyard.backends.loops.domain import Domain
@@ -32,15 +32,13 @@ def lower(node: Node) -> tuple[Kernel, Binding]:
 
 
 def _rounded(node: Node) -> set[Tensor]:
-    """The float16 tensors behind a comparison, test or integer: extra precision there would change the answer."""
+    """The 16-bit floats behind a comparison, test or integer: extra precision there would change the answer."""
     decisive: set[Tensor] = set()
     for op in reversed(node.ops):
         if op.output in decisive or op.output.dtype not in FLOATS:
             decisive.update(op.inputs)
     return {
-        op.output
-        for op in node.ops
-        if op.output in decisive and op.output.dtype == "float16" and op.kind is not Kind.VIEW
+        op.output for op in node.ops if op.output in decisive and op.output.dtype in HALVES and op.kind is not Kind.VIEW
     }
 
 

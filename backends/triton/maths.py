@@ -20,6 +20,31 @@ def bits_of(x):
 
 
 @triton.jit
+def from_bfloat16(bits):
+    return (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def to_bfloat16(x):
+    """The bits of the nearest, ties to even. A NaN is made quiet, so that it is still one without its low bits."""
+    bits = bits_of(x)
+    return (tl.where(x == x, bits + 0x7FFF + (bits >> 16 & 1), bits | 0x400000) >> 16).to(tl.int16)
+
+
+@triton.jit
+def shift_left(x, count):
+    """A count that is negative or past the width shifts all the bits out."""
+    within = count & (x.dtype.primitive_bitwidth - 1)
+    return tl.where(within == count, x << within, 0).to(x.dtype)
+
+
+@triton.jit
+def shift_right(x, count):
+    within = count & (x.dtype.primitive_bitwidth - 1)
+    return tl.where(within == count, x >> within, x >> (x.dtype.primitive_bitwidth - 1) >> 1).to(x.dtype)
+
+
+@triton.jit
 def negative(x):
     """Older Tritons compute `-x` as `0 - x`, which loses the sign of zero."""
     return x * -1.0

@@ -2,6 +2,7 @@
 
 from kernelyard.backends.loops.kernel import Nest, Product
 from kernelyard.backends.triton.body import Body, digits
+from kernelyard.backends.triton.spellings import decoded
 from kernelyard.backends.triton.tiling import Tiling
 
 # Programs that run together take this many tiles down a column before the next, and share operands in the cache.
@@ -17,7 +18,7 @@ _WINDOW_READ = (
     "y = y0 + across // left_batch // window_width * dilation_y",
     "x = x0 + across // left_batch % window_width * dilation_x",
     "seen = m0 & (across < depth) & (y >= 0) & (y < height) & (x >= 0) & (x < width)",
-    "a = tl.load(image + ((y * width + x) * channels + across % left_batch), mask=seen, other=0.0)",
+    "a = tl.load(image + ((y * width + x) * channels + across % left_batch), mask=seen, other=0)",
 )
 
 
@@ -42,11 +43,13 @@ def product_stage(nest: Nest, product: Product, tiling: Tiling) -> list[str]:
     with body.block(f"for start in range(0, depth, {deep})"):
         body.write(f"across = start + tl.arange(0, {deep})[None, :]", f"down = start + tl.arange(0, {deep})[:, None]")
         left = _element("left", tiling.factors[0].dense, rows="row", depth="across")
-        body.write(*(_WINDOW_READ if convolves else [f"a = tl.load({left}, mask=m0 & (across < depth), other=0.0)"]))
+        body.write(*(_WINDOW_READ if convolves else [f"a = tl.load({left}, mask=m0 & (across < depth), other=0)"]))
         right = _element("right", tiling.factors[1].dense, depth="down", columns="column")
-        body.write(f"b = tl.load({right}, mask=m1 & (down < depth), other=0.0)")
+        body.write(f"b = tl.load({right}, mask=m1 & (down < depth), other=0)")
         precision = ', input_precision="ieee"' if product.dtype == "float32" else ""
-        body.write(f"product = tl.dot(a, b, product{precision})")
+        # Where the default precision is TensorFloat-32, that holds a bfloat16 exactly.
+        a, b = (decoded(name, "bfloat16") if product.dtype == "bfloat16" else name for name in "ab")
+        body.write(f"product = tl.dot({a}, {b}, product{precision})")
     # Matrices follow one another down the rows; a convolution's groups lie side by side.
     line = "row" if convolves else "(matrix * rows + row)"
     for axis, digit in digits(line, {axis: f"n{axis}" for axis in range(last)}).items():

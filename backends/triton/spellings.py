@@ -6,8 +6,11 @@ from kernelyard.backends.ir.dtypes import FLOATS, INTEGERS, REALS
 from kernelyard.backends.ir.meanings import identity
 
 PASSED_AS = {dtype: dtype.replace("float", "fp").replace("uint", "u").replace("int", "i") for dtype in REALS}
-PASSED_AS |= {"bool": "u8", "complex64": "i64"}
-"""Each dtype's name in a signature. A complex number travels as the 64 bits of its two parts."""
+PASSED_AS |= {"bool": "u8", "complex64": "i64", "bfloat16": "i16"}
+"""Each dtype's name in a signature. A complex number travels as the 64 bits of its two parts.
+
+bfloat16 travels as its bits too, since the interpreter gets it wrong.
+"""
 
 TYPES = {dtype: f"tl.{dtype}" for dtype in REALS} | {"bool": "tl.int1", "complex64": "tl.int64"}
 
@@ -69,11 +72,17 @@ SPELLINGS: dict[str, dict[str, str]] = {
     "LogicalAnd": {"": "{0} & {1}"},
     "LogicalOr": {"": "{0} | {1}"},
     "LogicalNot": {"": "~{0}"},
+    "BitwiseAnd": {"": "{0} & {1}"},
+    "BitwiseOr": {"": "{0} | {1}"},
+    "BitwiseXor": {"": "{0} ^ {1}"},
+    "ShiftLeft": {"": "ky.shift_left({0}, {1})"},
+    "ShiftRight": {"": "ky.shift_right({0}, {1})"},
     "Complex": {"": "ky.pair({0}, {1})"},
     "CReal": {"": "ky.real({0})"},
     "CImag": {"": "ky.imaginary({0})"},
     "Select": {"": "tl.where({0}, {1}, {2})"},
-    "round": {"": "{0}.to(tl.float16).to(tl.float32)"},
+    "to_float16": {"": "{0}.to(tl.float16).to(tl.float32)"},
+    "to_bfloat16": {"": "ky.from_bfloat16(ky.to_bfloat16({0}))"},
 }
 
 # By combiner: reduces tile {0} along its dimension {1}, which stays. Triton widens a narrow integer on the way.
@@ -88,6 +97,9 @@ REDUCTIONS: dict[str, dict[str, str]] = {
 
 # By the op that is repeated, with the same fields.
 SCANS = {"Add": "tl.cumsum({0}, {1}).to({type})", "Mul": "tl.cumprod({0}, {1}).to({type})"}
+
+_DECODED = {"bool": "({} != 0)", "float16": "{}.to(tl.float32)", "bfloat16": "ky.from_bfloat16({})"}
+_ENCODED = {"bool": "{}.to(tl.uint8)", "float16": "{}.to(tl.float16)", "bfloat16": "ky.to_bfloat16({})"}
 
 
 def identity_literal(combiner: str, dtype: str) -> str:
@@ -121,9 +133,9 @@ def reduced(combiner: str, tile: str, dimension: int, dtype: str) -> str:
 
 def decoded(expression: str, dtype: str) -> str:
     """What is in memory as `dtype`, in the type that it is computed in."""
-    return {"bool": "({} != 0)", "float16": "{}.to(tl.float32)"}.get(dtype, "{}").format(expression)
+    return _DECODED.get(dtype, "{}").format(expression)
 
 
 def encoded(expression: str, dtype: str) -> str:
     """A computed value, as it is kept in memory."""
-    return {"bool": "{}.to(tl.uint8)", "float16": "{}.to(tl.float16)"}.get(dtype, "{}").format(expression)
+    return _ENCODED.get(dtype, "{}").format(expression)

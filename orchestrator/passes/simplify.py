@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kernelyard.backends.ir.dtypes import FLOATS, REALS
+from kernelyard.backends.ir.dtypes import FLOATS, HALVES, REALS
 from kernelyard.backends.ir.evaluate import compute
 from kernelyard.backends.ir.graph import Graph, Op, Tensor, apply, fused_nodes
 from kernelyard.backends.ir.ops import Kind
@@ -123,11 +123,13 @@ def _select(op: Op, producers: Producers) -> Op | Tensor | None:
 
 
 def _cast(op: Op, producers: Producers) -> Tensor | None:
-    """A round trip through a wider dtype goes. A cast to float16 stays, as it is where a kernel rounds."""
+    """A round trip through a wider dtype goes. A cast to a 16-bit float stays, as it is where a kernel rounds."""
     inner = producers.get(op.inputs[0])
     if inner and inner.name == "Cast" and (x := inner.inputs[0]).dtype == op.output.dtype:
-        wider = np.can_cast(x.dtype, inner.output.dtype) and np.dtype(x.dtype).kind == np.dtype(inner.output.dtype).kind
-        return x if wider and (x.dtype != "float16" or x not in producers) else None
+        narrow, wide = np.dtype(x.dtype), np.dtype(inner.output.dtype)
+        alike = narrow.kind == wide.kind or {narrow.name, wide.name} <= FLOATS
+        wider = narrow == wide or (alike and narrow.itemsize < wide.itemsize)
+        return x if wider and (x.dtype not in HALVES or x not in producers) else None
     return None
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from kernelyard.backends.errors import InputError
@@ -17,7 +18,7 @@ from kernelyard.backends.ir.sizes import resolve
 from kernelyard.backends.loops.domain import geometry
 from kernelyard.orchestrator.runtime.program import Program
 
-_TOLERANCES = {"float16": 4e-3, "float32": 1e-4, "complex64": 1e-4, "float64": 1e-11}
+_TOLERANCES = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 1e-4, "complex64": 1e-4, "float64": 1e-11}
 _TRIAL_SIZES = (1, 7, 96)
 _DISCONTINUOUS = {"FloorDiv", "Mod", "FloorMod", "Floor", "Round"}
 # The share of elements that may fall on the other side of a comparison, for a last bit's difference.
@@ -71,7 +72,7 @@ def random_arguments(graph: Graph, dimensions: dict[str, int], signed: bool, see
     for tensor in graph.inputs:
         shape, kind = shape_at(tensor, dimensions), np.dtype(tensor.dtype).kind
         values: Any = random.integers(-8 * (signed and kind == "i"), 2 if kind == "b" else 9, shape)
-        if kind in "fc":
+        if tensor.dtype in _TOLERANCES:
             values = random.uniform(0.2, 1.2, shape) * (random.choice([-1, 1], shape) if signed else 1)
             values = values / depths.get(tensor, 1) ** (0.5 if signed else 1)
             values = values + 1j * random.standard_normal(shape) if kind == "c" else values
@@ -122,9 +123,9 @@ def disagreement(program: Program, arguments: Sequence[Array]) -> str | None:
 
 def _wrong(actual: Array, rounded: Array, exact: Array, tolerance: float) -> Array:
     """A kernel rounds less often than every op and more than never, so the two results' gap widens the margin."""
-    if rounded.dtype.kind not in "fc":
+    if rounded.dtype.name not in _TOLERANCES:
         return np.asarray(actual != rounded)
-    step = np.finfo(rounded.dtype).smallest_subnormal
+    step = float(ml_dtypes.finfo(rounded.dtype).smallest_subnormal)
     actual, rounded, exact = (np.asarray(x, np.result_type(x, np.float64)) for x in (actual, rounded, exact))
     with np.errstate(all="ignore"):
         sizes = abs(exact[np.isfinite(exact) & (exact != 0)])

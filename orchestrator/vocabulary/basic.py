@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from kernelyard.backends.errors import InputError
-from kernelyard.backends.ir.dtypes import FLOATS, computed_in
+from kernelyard.backends.ir.dtypes import FLOATS, HALVES, computed_in
 from kernelyard.backends.ir.graph import Tensor
 from kernelyard.backends.ir.ops import PRIMITIVES, Kind
 from kernelyard.backends.ir.shapes import agree, broadcast, broadcasts
@@ -40,7 +40,7 @@ def _cast(call: Call) -> Tensor:
     if not dtype:
         raise InputError("it needs a dtype")
     # Even to its own dtype, a cast is where float16 rounds.
-    return call.emit("Cast", x, dtype=dtype) if x.dtype == dtype == "float16" else call.cast(x, dtype)
+    return call.emit("Cast", x, dtype=dtype) if x.dtype == dtype in HALVES else call.cast(x, dtype)
 
 
 def _wanted_shape(call: Call) -> tuple[Tensor, list[Size | None]]:
@@ -152,7 +152,7 @@ def _factors(call: Call) -> tuple[Tensor, Tensor, str]:
     declared, call.dtype = call.dtype, None
     a, b = call.alike([0, 1])
     call.dtype = declared
-    return a, b, declared if declared in ("float16", "float32") else a.dtype
+    return a, b, declared if declared in (*HALVES, "float32") else a.dtype
 
 
 def _with_bias(call: Call, result: Tensor) -> Tensor:

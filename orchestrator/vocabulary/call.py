@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from kernelyard.backends.errors import InputError
-from kernelyard.backends.ir.dtypes import DTYPES, FLOATS, ITEMSIZE
+from kernelyard.backends.ir.dtypes import DTYPES, FLOATS, HALVES, ITEMSIZE, numpy_dtype
 from kernelyard.backends.ir.graph import Op, Origin, Tensor, apply, check_limits
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.shapes import agree
@@ -47,8 +47,8 @@ def axis_of(axis: int, rank: int) -> int:
 def _array(stated: Any, dtype: str) -> Array:
     try:
         with np.errstate(all="ignore"):
-            value = np.array(stated, known_dtype(dtype))
-        exact = value.dtype.kind in "fc" or value.tolist() == np.asarray(stated, object).tolist()
+            value = np.array(stated, numpy_dtype(known_dtype(dtype)))
+        exact = dtype in (*FLOATS, "complex64") or value.tolist() == np.asarray(stated, object).tolist()
         if not exact or (not isinstance(stated, np.ndarray) and None in np.array(stated, object).ravel()):
             raise ValueError
     except (ValueError, TypeError, OverflowError):
@@ -172,7 +172,8 @@ class Call:
         stated = [x.dtype for x in operands if isinstance(x, Tensor)] + [x.dtype for x in operands if x.dtype]
         dtype = next(iter(stated), None) or (self.dtype if self.dtype != "bool" else None) or "float32"
         if dtype in FLOATS:
-            dtype = max(FLOATS.intersection([dtype, self.dtype, *stated]), key=ITEMSIZE.__getitem__)
+            floats = FLOATS.intersection([dtype, self.dtype, *stated])
+            dtype = "float32" if floats == HALVES else max(floats, key=ITEMSIZE.__getitem__)
         tensors = []
         for x in operands:
             if isinstance(x, Literal):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 from kernelyard.backends.errors import InputError, UsageError
-from kernelyard.backends.ir.dtypes import FLOATS, INTEGERS
+from kernelyard.backends.ir.dtypes import FLOATS, HALVES, INTEGERS
 from kernelyard.backends.ir.graph import Tensor
 from kernelyard.orchestrator.vocabulary.call import REQUIRED, Call
 from kernelyard.orchestrator.vocabulary.expression import Value, Writer
@@ -69,19 +69,17 @@ class _Expansion:
         }
         data = [x.dtype for position, x in enumerate(call.operands) if position not in self._indices]
         leading = next((dtype for kind in (FLOATS, INTEGERS) for dtype in data if dtype in kind), None)
-        narrow = self._widen and leading == "float16"
+        narrow = leading if self._widen and leading in HALVES else None
         given = [
             call.tensor(position, None if position in self._indices else "float32" if narrow else leading)
             for position in range(len(call.operands))
         ]
         writer = Writer(call)
-        inputs = [
-            Value(writer, call.cast(x, "float32") if self._widen and x.dtype == "float16" else x, x) for x in given
-        ]
+        inputs = [Value(writer, call.cast(x, "float32") if self._widen and x.dtype in HALVES else x, x) for x in given]
         made = self._function(writer, *inputs, **attributes)
         values = made if isinstance(made, tuple | list) else (made,)
         if not values or not all(isinstance(value, Value) for value in values):
             raise InputError(f"its expander must return values, not {made!r:.60}")
         # Where a file declares the results' dtypes, those rule.
-        rounds = narrow and call.dtype is None
-        return tuple(call.cast(y._tensor, "float16") if rounds and y.dtype == "float32" else y._tensor for y in values)
+        rounded = narrow if narrow and call.dtype is None else "float32"
+        return tuple(call.cast(y._tensor, rounded) if y.dtype == "float32" else y._tensor for y in values)

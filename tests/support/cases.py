@@ -148,7 +148,7 @@ _DEFINITIONS = {
     **{f"movement_{dtype}": _movement(dtype) for dtype in ("bool", "float16", "float32", "int64", "complex64")},
     **{
         f"reduce_{dtype}_{axis}": _reductions((21, ODD), axis, dtype)
-        for dtype in ("bool", "int8", "int32", "uint32", "int64", "float16", "float64")
+        for dtype in ("bool", "int8", "int32", "uint32", "int64", "float16", "bfloat16", "float64")
         for axis in (0, 1)
     },
     "reduce_all": _reductions((5, ODD), []),
@@ -166,6 +166,7 @@ _DEFINITIONS = {
     "reduce_transposed": lambda g: g.ReduceSum(g.Transpose(g.input(ODD, 50), perm=[1, 0]), axis=1),
     "any": lambda g: g.ElemAny(g.Greater(g.input(5, ODD), 1.1), dtype="float32"),
     "softmax_rows": _softmax((11, ODD), 1),
+    "softmax_bfloat16": _softmax((2, 3, 128), 2, "bfloat16"),
     "softmax_half": _softmax((2, 3, 128), 2, "float16"),
     "softmax_long_rows": _softmax((2, 30001), 1),
     "softmax_columns": _softmax((3, 21, ODD), 1),
@@ -214,6 +215,7 @@ _DEFINITIONS = {
     "matmul_dynamic": _matmul("m", "k", "n"),
     "matmul_shared_right": lambda g: g.MatMul(g.input(3, 5, 20), g.input(20, 7)),
     "matmul_broadcast": lambda g: g.MatMul(g.input(2, 1, 5, 9), g.MatMul(g.input(3, 9, 4), g.input(1, 4, 7))),
+    **{f"matmul_bfloat16_{t:d}": _matmul(29, 70, ODD, "bfloat16", ta=t, tb=t) for t in (False, True)},
     "matmul_widening": lambda g: g.MatMul(*(g.input(9, 9, dtype="float16") for _ in "ab"), dtype="float32"),
     "two_products": _two_products,
     **{f"scan_{axis}": _scans((ODD, 3, 70), axis) for axis in (0, 1, 2)},

@@ -187,6 +187,11 @@ static inline int64_t ky_int_pow(int64_t base, int64_t power) {
     return power >= 0 || base == 1 || base == -1 ? ky_uint_pow(base, power) : 0;
 }
 
+/* C leaves a shift undefined if the count is negative or past the width. Here all the bits are then shifted out. */
+#define ky_shift(dtype, x, direction, count, emptied)                                                                \
+    ky_select_##dtype(ky_test((count & (8 * sizeof x[0] - 1)) == count), x direction(count & (8 * sizeof x[0] - 1)), \
+                      (ky_##dtype)(emptied))
+
 KY_INLINE ky_float32 ky_real(ky_complex64 z) { return (ky_float32)ky_convert(z, ky_uint32); }
 KY_INLINE ky_float32 ky_imaginary(ky_complex64 z) { return ky_real(z >> 32); }
 

@@ -56,8 +56,12 @@ typedef struct {
     int64_t start; /* the bits that each element holds before the first pass */
 } ky_slot;
 
+typedef enum { KY_FLOAT32, KY_FLOAT16, KY_BFLOAT16 } ky_factor;
+
 typedef struct {
-    int convolution, half, left, right;
+    int convolution;
+    ky_factor dtype;
+    int left, right;
 } ky_product;
 
 /* A tile's columns are the last axis. A nest is called with `words` numbers: the axes' sizes, then each access's

@@ -43,17 +43,15 @@ typedef struct {
     int64_t thread_bytes;
 } product_job;
 
-KY_INLINE void convert_run(float *to, const char *from, int64_t count, const int size) {
-    int64_t at = 0;
-    for (; at + KY_LANES <= count; at += KY_LANES, from += KY_LANES * size)
-        ky_store(float32, 32, to + at,
-                 size == 2 ? ky_load(float16, 16, from, KY_LANES) : ky_load(float32, 32, from, KY_LANES), KY_LANES);
-    const int n = count - at;
-    if (n) ky_store(float32, 32, to + at, size == 2 ? ky_load(float16, 16, from, n) : ky_load(float32, 32, from, n), n);
+KY_INLINE ky_float32 load_floats(const char *from, int n, const ky_factor dtype) {
+    return dtype == KY_FLOAT32   ? ky_load(float32, 32, from, n)
+           : dtype == KY_FLOAT16 ? ky_load(float16, 16, from, n)
+                                 : ky_load(bfloat16, 16, from, n);
 }
 
-static void fetch_run(float *to, const char *from, int64_t count, int size) {
-    size == 2 ? convert_run(to, from, count, 2) : convert_run(to, from, count, 4);
+static void fetch_run(float *to, const char *from, int64_t count, ky_factor dtype) {
+    for (int64_t at = 0; at < count; at += KY_LANES, from += KY_LANES * (dtype ? 2 : 4))
+        ky_store(float32, 32, to + at, load_floats(from, ky_lanes(count - at), dtype), ky_lanes(count - at));
 }
 
 /* Reads a matrix of at most SLICE by PANEL elements, or the reverse, as dense floats. Strides are in elements. */
@@ -67,7 +65,7 @@ static void fetch(const product_job *job, float *to, int64_t pitch, const char *
         job->services->copy((ky_cursor){(char *)halves, columns * 2, 2}, source, rows, columns, 2);
         from = (char *)halves, row = columns;
     }
-    for (; rows; rows--, to += pitch, from += row * size) fetch_run(to, from, columns, size);
+    for (; rows; rows--, to += pitch, from += row * size) fetch_run(to, from, columns, job->call->nest->product->dtype);
 }
 
 /* The right operand as panels of PANEL columns. A dense one is read row by row, as the prefetcher likes. */
@@ -82,7 +80,8 @@ static void pack_right(const product_job *job, float *to, const char *from, int6
             for (int64_t at = 0; at < columns * size; at += 64)
                 __builtin_prefetch(from + 4 * shape->right_depth * size + at);
             for (int64_t at = 0; at < columns; at += PANEL)
-                fetch_run(to + at * depth, from + at * size, ky_min(PANEL, columns - at), size);
+                fetch_run(to + at * depth, from + at * size, ky_min(PANEL, columns - at),
+                          job->call->nest->product->dtype);
         }
         return;
     }
@@ -116,7 +115,7 @@ static void fetch_window(const product_job *job, float *to, const char *from, in
         const int64_t taps = inside && adjacent ? ky_min(shape->window.width - j, shape->image.width - x) : 1;
         const int64_t count = ky_min(taps * channels - channel, depth);
         const int64_t offset = ((first_line + y) * shape->image.width + x) * shape->channels + channel;
-        inside ? fetch_run(to, from + offset * job->size, count, job->size)
+        inside ? fetch_run(to, from + offset * job->size, count, job->call->nest->product->dtype)
                : (void)__builtin_memset(to, 0, count * sizeof *to);
         to += count, depth -= count, channel = 0;
         if ((j += taps) == shape->window.width) j = 0, i++;
@@ -169,7 +168,7 @@ static void multiply_rows(float *block, const float *left, const float *right, i
 
 /* One row uses each element of the right operand once, so packing would only be a second pass over it. */
 static int streams(const ky_call *call, const geometry *shape) {
-    return shape->rows == 1 && shape->right_column == 1 && !shape->panel && !call->nest->product->half;
+    return shape->rows == 1 && shape->right_column == 1 && !shape->panel && !call->nest->product->dtype;
 }
 
 KY_INLINE void add_rows(float *sums, const float *left, const float *right, int64_t pitch, int64_t columns,
@@ -240,7 +239,7 @@ static int64_t block_size(int64_t length, int64_t count, int64_t unit) {
 int ky_products(const ky_call *call, const ky_services *services) {
     const geometry *shape = (const geometry *)(call->scalars + call->nest->scalars);
     if (!shape->batch || !shape->rows || !shape->columns) return 1;
-    product_job job = {call, services, shape, call->nest->product->half ? 2 : 4};
+    product_job job = {call, services, shape, call->nest->product->dtype ? 2 : 4};
     int64_t down = ky_ceil_div(shape->rows, MOST_ROWS);
     int64_t across = ky_ceil_div(shape->columns, streams(call, shape) ? MOST_STREAMED_COLUMNS : MOST_COLUMNS);
     /* Few blocks are cut further until the threads get equal shares. No sum's order depends on this. */

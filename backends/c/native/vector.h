@@ -182,6 +182,14 @@ KY_INLINE ky_int16 ky_encode_float16(ky_float32 v) {
 }
 #endif
 
+/* To the nearest, ties to even. A NaN is made quiet, so that it is still one without its low bits. */
+KY_INLINE ky_float32 ky_round_bfloat16(ky_float32 v) {
+    const ky_int32 bits = (ky_int32)v;
+    return (ky_float32)(ky_select_int32(v == v, bits + 0x7fff + (bits >> 16 & 1), bits | 0x400000) & ~0xffff);
+}
+KY_INLINE ky_float32 ky_decode_bfloat16(ky_int16 v) { return (ky_float32)(ky_widen_16(v) << 16); }
+KY_INLINE ky_int16 ky_encode_bfloat16(ky_float32 v) { return ky_narrow_16((ky_int32)ky_round_bfloat16(v) >> 16); }
+
 /* What kernels use: `bits` is the width of `dtype` in memory. */
 #define ky_load(dtype, bits, at, n) ky_decode_##dtype(ky_load_##bits(at, n))
 #define ky_store(dtype, bits, at, v, n) ky_store_##bits(at, ky_encode_##dtype(v), n)

@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -91,9 +92,14 @@ def programs(build_graphs, cpu_target):
 
 
 def _awkward(dtype):
-    limits = np.finfo(dtype)
+    limits = ml_dtypes.finfo(dtype)
     sizes = [0, limits.smallest_subnormal, limits.tiny / 2, limits.tiny, 0.5, 1, 2, 3, 100, limits.max, np.inf]
     return np.array([np.nan, *sizes, *(-float(size) for size in sizes)], dtype)
+
+
+def _plain(x):
+    """NumPy's comparisons do not know a bfloat16 NaN."""
+    return x.astype("float32") if x.dtype.name == "bfloat16" else x
 
 
 def _in_body_and_tail(program, *arguments):
@@ -101,13 +107,13 @@ def _in_body_and_tail(program, *arguments):
     body = [result[: len(arguments[0])] for result in program(*(np.tile(x, 16) for x in arguments))]
     tails = [program(*(x[at : at + 3] for x in arguments)) for at in range(0, len(arguments[0]), 3)]
     for whole, parts in zip(body, zip(*tails, strict=True), strict=True):
-        assert_array_equal(np.concatenate(parts), whole)
+        assert_array_equal(_plain(np.concatenate(parts)), _plain(whole))
     return body
 
 
 def _assert_within_ulps(actual, exact, ulps):
     rounded = exact.astype(actual.dtype)
-    step = np.maximum(abs(rounded) - np.nextafter(abs(rounded), 0), np.finfo(actual.dtype).smallest_subnormal)
+    step = np.maximum(abs(rounded) - np.nextafter(abs(rounded), 0), ml_dtypes.finfo(actual.dtype).smallest_subnormal)
     near = np.isfinite(rounded) & (abs(actual - exact) <= ulps * step.astype(np.float64))
     wrong = ~(near | (actual == rounded) | (np.isnan(actual) & np.isnan(exact)))
     assert not wrong.any(), (np.flatnonzero(wrong)[:5], actual[wrong][:5], exact[wrong][:5])
@@ -121,7 +127,7 @@ def test_nan_infinities_and_denormals_pass_through_every_op(programs, dtype):
     ):
         exact = function(*(operand.astype(np.float64) for operand in (x, y)[: function.nin])).astype(np.float64)
         if name in EXACT:
-            assert_array_equal(actual, exact.astype(actual.dtype), err_msg=name)
+            assert_array_equal(_plain(actual), _plain(exact.astype(actual.dtype)), err_msg=name)
         else:
             _assert_within_ulps(actual, exact, 4)
         if name not in ("Maximum", "Minimum"):  # NumPy itself returns either zero from these
@@ -132,7 +138,8 @@ def test_nan_infinities_and_denormals_pass_through_every_op(programs, dtype):
 def test_nan_infinities_and_denormals_are_cast_as_by_numpy(programs, dtype):
     x = _awkward(dtype)
     for target, actual in zip(CAST_TARGETS, _in_body_and_tail(programs["cast", dtype], x), strict=True):
-        assert_array_equal(actual, x.astype(target), err_msg=target)
+        expected = (x.astype("float32") if dtype == "bfloat16" else x).astype(target)
+        assert_array_equal(_plain(actual), _plain(expected), err_msg=target)
 
 
 @pytest.mark.parametrize("dtype", sorted(FLOATS))
@@ -141,7 +148,7 @@ def test_nan_and_infinities_reach_a_reduction_from_any_position(programs, dtype,
     for special, rest in itertools.product((np.nan, np.inf, -np.inf, -3), (-1, 1, np.inf)):
         x = np.where(np.eye(37, 38), special, rest).astype(dtype)
         for function, actual in zip(REDUCTIONS.values(), programs["reduce", dtype, axis](x), strict=True):
-            assert_array_equal(actual, function(x, axis))
+            assert_array_equal(_plain(actual), function(_plain(x), axis))
 
 
 @pytest.mark.parametrize("name", ["Exp", "Log", "Tanh"])
@@ -183,6 +190,12 @@ def test_every_tie_rounds_to_the_even_float16(programs, dtype):
     assert_array_equal(actual.view(np.uint16), x.astype(np.float16).view(np.uint16))
     if dtype == "float32":
         assert_array_equal(programs["round trip",](x)[0], actual)
+
+
+def test_every_tie_rounds_to_the_even_bfloat16_and_no_nan_is_lost(programs):
+    x = ((np.arange(2**16, dtype=np.uint32) << 16)[:, None] + np.uint32([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])).ravel()
+    actual = programs["cast", "float32"](x.view(np.float32))[CAST_TARGETS.index("bfloat16")]
+    assert_array_equal(_plain(actual), _plain(x.view(np.float32).astype(ml_dtypes.bfloat16)))
 
 
 @pytest.mark.parametrize("shape", [(1, 2**22), (2**21, 2)])
