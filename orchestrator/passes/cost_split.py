@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from kernelyard.backends.ir.graph import Graph, Node, Op, Tensor, apply, fused_nodes
 from kernelyard.backends.ir.ops import Kind
 from kernelyard.orchestrator.passes.cost import Estimate, Machine, estimate
+from kernelyard.orchestrator.passes.epilogues import find_chains
 from kernelyard.orchestrator.passes.grouping import Atom, Group, Grouping, in_order
 
 _LIGHT = (Kind.ELEMENTWISE, Kind.VIEW)
@@ -56,9 +57,15 @@ def cost_split(graph: Graph, machine: Machine, rules: Rules = Rules(), whole: Co
         if node in whole:
             groups.append((node.name, node.ops))
             continue
-        grouping = divide([Atom((op,)) for op in node.ops], node.outputs, machine, rules, graph.updates.keys())
+        grouping = divide(_atoms(node), node.outputs, machine, rules, graph.updates.keys())
         groups += [(f"{node.name}_{number}", _own_ops(grouping, it)) for number, it in enumerate(grouping.groups())]
     return replace(graph, nodes=tuple(fused_nodes(groups, graph.results)), fused=True)
+
+
+def _atoms(node: Node) -> list[Atom]:
+    """Each op alone, but a convolution with its epilogue, which would otherwise flow on into whatever reads it."""
+    links = {op: link for chain in find_chains(node.ops, node.outputs) for link in chain for op in link}
+    return [Atom(ops, len(ops)) for op in node.ops if (ops := links.get(op, (op,)))[-1] is op]
 
 
 def _own_ops(grouping: Grouping, group: Group) -> list[Op]:

@@ -6,6 +6,7 @@ from kernelyard.backends.ir.graph import Graph
 from kernelyard.orchestrator.passes.cluster import OpFilter, cluster
 from kernelyard.orchestrator.passes.cost import Machine
 from kernelyard.orchestrator.passes.cost_split import cost_split
+from kernelyard.orchestrator.passes.layout import lay_out
 from kernelyard.orchestrator.passes.simplify import simplify
 
 Observer = Callable[[str, Graph], None]
@@ -21,7 +22,7 @@ def fuse(
         return graph
     whole = set()
     if not graph.fused:
-        observe("simplify", graph := simplify(graph))
+        observe("simplify", graph := lay_out(simplify(graph)))
         observe("cluster", graph := cluster(graph, ops))
         whole = {node for node in graph.nodes if not ops.admits(node.ops[0].origin)}
     observe("split", graph := cost_split(graph, machine, whole=whole))
