@@ -1,11 +1,14 @@
 """A graph for people: as text, and for Graphviz."""
 
+import html
 import json
+from collections.abc import Collection
 
 from kernelyard.backends.ir.graph import Graph, Op, Tensor
 from kernelyard.orchestrator.exporters.restate import plain, restate, unique_names
 
 _MOST_VALUES_SHOWN = 8
+_LONGEST_LINE = 200
 
 
 def _constant(tensor: Tensor) -> str:
@@ -36,17 +39,23 @@ def _spelled(name: str) -> str:
 
 
 def _label(*lines: str) -> str:
-    """JSON's escapes are a safe subset of Graphviz's, once a name's own backslashes are doubled."""
-    return json.dumps("\n".join(lines))
+    """Graphviz reads entities and backslashes in a label, and refuses a very long one."""
+    shown = ("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line[:_LONGEST_LINE]) for line in lines)
+    return json.dumps(html.escape("\n".join(shown), quote=False), ensure_ascii=False)
 
 
-def as_dot(graph: Graph) -> str:
-    """A box for each fused node, around its ops. Names appear only inside quoted labels."""
+def as_dot(graph: Graph, parameters: Collection[str] = ()) -> str:
+    """A box for each fused node, around its ops. Parameters are shaded. Names appear only inside quoted labels."""
     names = unique_names(graph)
     ids = {tensor: f"t{number}" for number, tensor in enumerate(names)}
     results = set(graph.results)
     lines = ["digraph {", "    node [shape=box];"]
-    lines += [f"    {ids[x]} [shape=ellipse, label={_label(names[x], str(x))}];" for x in graph.inputs]
+    for x in graph.inputs:
+        marks = ", style=filled" * (x.name in parameters) + ", peripheries=2" * (x in results)
+        lines.append(f"    {ids[x]} [shape=ellipse, label={_label(names[x], str(x))}{marks}];")
+    for y in graph.outputs:
+        if y.value is not None:
+            lines.append(f"    {ids[y]} [shape=ellipse, label={_label(_constant(y))}, peripheries=2];")
     for number, node in enumerate(graph.nodes):
         lines += [f"    subgraph cluster_{number} {{", f"        label={_label(node.name)};"]
         for op in node.ops:
@@ -54,6 +63,6 @@ def as_dot(graph: Graph) -> str:
             label = _label(" ".join([op.name, *details]), f"{names[op.output]}: {op.output}")
             lines.append(f"        {ids[op.output]} [label={label}{', peripheries=2' * (op.output in results)}];")
         lines.append("    }")
-    lines += [f"    {ids[x]} -> {ids[op.output]};" for op in graph.ops for x in op.inputs if x in ids]
+    lines += [f"    {ids[x]} -> {ids[op.output]};" for op in graph.ops for x in op.inputs if x.value is None]
     lines += [f"    {ids[new]} -> {ids[old]} [style=dashed, constraint=false];" for old, new in graph.updates.items()]
     return "\n".join([*lines, "}\n"])

@@ -35,13 +35,14 @@ class Graph(Writer):
         """The program's next input. A name in `shape` is a dynamic dimension."""
         return self._argument("inputs", name, shape, dtype)
 
-    def parameter(self, name: str, shape: Sequence[int | str], dtype: Any = "float32") -> Value:
-        """A weight. The program takes its parameters after its inputs."""
-        return self._argument("parameters", name, shape, dtype)
+    def parameter(self, name: str, shape: Sequence[int | str], dtype: Any = "float32", value: Any = None) -> Value:
+        """A weight. A program takes its parameters after its inputs; a session keeps them, starting from `value`."""
+        value = value.copy() if isinstance(value, np.ndarray) else plain(value)
+        return self._argument("parameters", name, shape, dtype, **({} if value is None else {"value": value}))
 
-    def output(self, *values: Value) -> None:
-        """The program's next outputs."""
-        self._document["outputs"] += [self._name(value) for value in values]
+    def output(self, *values: Any) -> None:
+        """The next outputs: values, numbers, arrays, and tuples of these, which a program flattens."""
+        self._document["outputs"] += self._output(values)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph as graph JSON."""
@@ -63,17 +64,27 @@ class Graph(Writer):
         )
         return made
 
-    def _argument(self, kind: str, name: str, shape: Sequence[int | str], dtype: Any) -> Value:
+    def _argument(self, kind: str, name: str, shape: Sequence[int | str], dtype: Any, **more: Any) -> Value:
         stated = {
             "name": name,
             "dtype": dtype if isinstance(dtype, str) else np.dtype(dtype).name,
             "shape": plain(shape),
+            **more,
         }
         value = Value(self, read_argument(stated))
         self._dimensions.update(size for size in stated["shape"] if isinstance(size, str))
         self._document[kind].append(stated)
         self._names[value] = name
         return value
+
+    def _output(self, value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return [*map(self._output, value)]
+        if isinstance(value, np.ndarray | np.generic):
+            return self._stated(np.asarray(value))
+        if isinstance(value, float) and not np.isfinite(value):
+            return {"value": plain(value), "dtype": "float64"}
+        return value if isinstance(value, int | float) else self._name(value)
 
     def _name(self, value: Value) -> str:
         if not isinstance(value, Value) or value not in self._names:

@@ -3,20 +3,35 @@
 from dataclasses import replace
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictFloat, StrictInt, StringConstraints, TypeAdapter
+import numpy as np
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    RootModel,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    StringConstraints,
+    TypeAdapter,
+)
 
 from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.dtypes import DTYPES
 from kernelyard.backends.ir.graph import Graph, Tensor
+from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.sizes import symbol
 from kernelyard.orchestrator.importers.assembly import Assembly, Statement
 from kernelyard.orchestrator.importers.documents import check_op_count
+from kernelyard.orchestrator.importers.interface import Form, Interface
 from kernelyard.orchestrator.validation import validated
-from kernelyard.orchestrator.vocabulary.call import Call, Literal, known_dtype
+from kernelyard.orchestrator.vocabulary.call import Call, Literal, constant, known_dtype
 from kernelyard.orchestrator.vocabulary.table import look_up
 
 Dtype = Annotated[str, Field(json_schema_extra={"enum": [*sorted(DTYPES)]})]
 DimensionName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+
+_NUMBER_DTYPES = {bool: "bool", int: "int64", float: "float64"}
 
 
 class _Strict(BaseModel):
@@ -24,11 +39,19 @@ class _Strict(BaseModel):
 
 
 class Argument(_Strict):
-    """An input or a parameter. A name in its shape is a dynamic dimension."""
+    """An input. A name in its shape is a dynamic dimension."""
 
     name: str
     dtype: Dtype = "float32"
     shape: list[Annotated[StrictInt, Field(ge=0)] | DimensionName]
+
+
+class Parameter(Argument):
+    """An input that a session keeps between runs."""
+
+    value: Annotated[Any, Field(description="What a session starts from: one number throughout, or nested lists.")] = (
+        None
+    )
 
 
 class Constant(_Strict):
@@ -47,6 +70,14 @@ class Placeholder(_Strict):
     placeholder: str
     dtype: Dtype = "float32"
     shape: list[Annotated[StrictInt, Field(ge=0)] | str]
+
+
+class Outputs(RootModel[Any]):
+    """Names of tensors, constants, and lists of these. A session keeps the nesting, and a program flattens it."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    root: "list[str | StrictBool | StrictInt | StrictFloat | Placeholder | Constant | Outputs]"
 
 
 class Operation(BaseModel):
@@ -83,18 +114,23 @@ class GraphFile(_Strict):
     version: Annotated[int, Field(ge=1, le=1)] = 1
     description: str | None = None
     inputs: list[Argument] = []
-    parameters: Annotated[list[Argument], Field(description="Weights. A program takes them after its inputs.")] = []
-    outputs: list[str | Placeholder]
+    parameters: Annotated[list[Parameter], Field(description="Weights. A program takes them after its inputs.")] = []
+    outputs: Outputs
     updates: Annotated[dict[str, str], Field(description="For an input, the tensor that is written to it.")] = {}
     nodes: Annotated[list[FusedNode] | None, Field(min_length=1)] = None
     ops: list[Operation] | None = None
 
 
-_GRAPH, _ARGUMENT = TypeAdapter(GraphFile), TypeAdapter(Argument)
+_GRAPH, _PARAMETER = TypeAdapter(GraphFile), TypeAdapter(Parameter)
 
 
 def read(document: dict[str, Any]) -> Graph:
     """The graph that a document describes."""
+    return read_with_interface(document)[0]
+
+
+def read_with_interface(document: dict[str, Any]) -> tuple[Graph, Interface]:
+    """The graph, and what else the document says to a session."""
     file = validated(_GRAPH, document)
     if (file.nodes is None) == (file.ops is None):
         raise InputError("a graph has either `nodes` or `ops`")
@@ -115,9 +151,11 @@ def read(document: dict[str, Any]) -> Graph:
         call.check_attributes()
         return call.as_declared(first, call.dtype, call.shape), *rest
 
-    def output(stated: str | Placeholder) -> Tensor:
+    def output(stated: str | float | Placeholder | Constant) -> Tensor:
         if isinstance(stated, str):
             return assembly.tensors[stated]
+        if not isinstance(stated, Placeholder):
+            return _constant_output(stated)
         shape = map(Call([], {}, stated.placeholder, dimensions=dimensions).size, stated.shape)
         return Tensor(stated.placeholder, known_dtype(stated.dtype), tuple(shape))
 
@@ -125,12 +163,51 @@ def read(document: dict[str, Any]) -> Graph:
         Statement(it.op, [*map(_operand, it.inputs)], [it.output] if isinstance(it.output, str) else it.output, place)
         for place, it in operations
     ]
-    named = [name for name in file.outputs if isinstance(name, str)]
+    leaves: list[str | float | Placeholder | Constant] = []
+    form = _flatten(file.outputs, leaves)
+    named = [name for name in leaves if isinstance(name, str)]
     assembly.add_all(statements, [*named, *file.updates.values()], translate)
-    outputs = [*map(output, file.outputs)]
-    placeholders = frozenset(y for y, stated in zip(outputs, file.outputs, strict=True) if not isinstance(stated, str))
+    outputs = [*map(output, leaves)]
+    placeholders = frozenset(y for y, stated in zip(outputs, leaves, strict=True) if isinstance(stated, Placeholder))
     updates = _updates(file.updates, {argument.name for argument in arguments}, assembly.tensors)
-    return replace(assembly.finish(outputs, placeholders, updates), fused=file.nodes is not None)
+    graph = replace(assembly.finish(outputs, placeholders, updates), fused=file.nodes is not None)
+    numbers = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, int | float)}
+    return graph, Interface({it.name: _initial_value(it) for it in file.parameters}, form, numbers)
+
+
+def _flatten(outputs: Outputs, leaves: list[Any]) -> tuple[Form, ...]:
+    """Append the outputs to `leaves`, and return their places there."""
+    form: list[Form] = []
+    for item in outputs.root:
+        if isinstance(item, Outputs):
+            form.append(_flatten(item, leaves))
+        else:
+            form.append(len(leaves))
+            leaves.append(item)
+    return tuple(form)
+
+
+def _constant_output(stated: float | Constant) -> Tensor:
+    try:
+        return Call([_operand(stated)], {}, "").tensor(0, _NUMBER_DTYPES.get(type(stated)))
+    except InputError as error:
+        raise InputError(f"outputs: {error}") from None
+
+
+def _initial_value(parameter: Parameter) -> Array | None:
+    if parameter.value is None:
+        return None
+    shape = tuple(size for size in parameter.shape if isinstance(size, int))
+    try:
+        if len(shape) < len(parameter.shape):
+            raise InputError("it has a value, so its shape cannot be dynamic")
+        stated = constant(Literal(parameter.value), parameter.dtype)
+        if stated.shape not in ((), shape):
+            raise InputError(f"its value has shape {list(stated.shape)}, not {list(shape)}")
+    except InputError as error:
+        raise InputError(f"parameter {parameter.name!r}: {error}") from None
+    assert stated.value is not None
+    return np.broadcast_to(stated.value, shape)
 
 
 def _updates(stated: dict[str, str], inputs: set[str], tensors: dict[str, Tensor]) -> dict[Tensor, Tensor]:
@@ -144,7 +221,10 @@ def _updates(stated: dict[str, str], inputs: set[str], tensors: dict[str, Tensor
 
 def read_argument(stated: dict[str, Any]) -> Tensor:
     """One input or parameter."""
-    return _tensor(validated(_ARGUMENT, stated))
+    argument = validated(_PARAMETER, stated)
+    tensor = _tensor(argument)
+    _initial_value(argument)
+    return tensor
 
 
 def _tensor(argument: Argument) -> Tensor:

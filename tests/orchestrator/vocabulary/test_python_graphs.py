@@ -56,7 +56,7 @@ def test_ops_are_fused_and_assignments_happen(build):
         (lambda g, x: g.Softmax(x, axis="last"), "Softmax: axis"),
         (lambda g, x: g.LayerNorm(x), "takes 3 input"),
         (lambda g, x: x + kernelyard.Graph().input("y", [4]), "another graph"),
-        (lambda g, x: g.output(g.LayerNorm(x, x, x)), "not one value"),
+        (lambda g, x: g.output((x, "x")), "not one value"),
         (lambda g, x: bool(x > 0), "use Select"),
         (lambda g, x: g.input("y", [-1]), "shape"),
     ],

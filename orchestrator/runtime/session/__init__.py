@@ -1,0 +1,1 @@
+"""Sessions: named phases that share one set of parameters."""

@@ -1,0 +1,90 @@
+"""Parameters that stay on an NVIDIA GPU between runs, as device arrays that programs take through DLPack."""
+
+import ctypes
+import math
+import weakref
+from contextlib import ExitStack
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kernelyard.backends.ir.dtypes import DTYPES
+from kernelyard.backends.ir.meanings import Array
+
+if TYPE_CHECKING:
+    from kernelyard.backends.triton.driver import Device
+
+_CUDA, _HOST_DEVICES = 2, (1, 3, 11)  # in DLPack
+_CAPSULE_NAME = b"dltensor"
+_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+
+
+def is_on_device(array: Any) -> bool:
+    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] not in _HOST_DEVICES
+
+
+def runs_on_gpu(target: str) -> bool:
+    return target.partition(":")[0] == "cuda" and target != "cuda:interpreter"
+
+
+class Resident:
+    """Only programs see one, and they wait for the GPU before they return, so it is never in use between calls.
+
+    `device` is the GPU's ordinal; by default, that of the calling thread.
+    """
+
+    def __init__(self, shape: tuple[int, ...], dtype: Any, device: int | None = None) -> None:
+        from kernelyard.backends.triton.dlpack import _KINDS, _Tensor
+        from kernelyard.backends.triton.driver import Driver, open_device
+
+        driver = Driver()
+        self.shape, self.dtype = shape, np.dtype(dtype)
+        self.device = driver.current_ordinal() if device is None else device
+        self._gpu, self._stream = open_device(driver, self.device), driver.api.CUstream(0)
+        self._bytes, lease = math.prod(shape) * self.dtype.itemsize, ExitStack()
+        with self._gpu.current():
+            self._address = lease.enter_context(self._gpu.memory(self._bytes, self._stream))
+        weakref.finalize(self, _free, self._gpu, lease)
+        code = next(code for code, kind in _KINDS.items() if kind == self.dtype.name.rstrip("0123456789"))
+        sizes = (ctypes.c_int64 * len(shape))(*shape)
+        self._tensor = _Tensor(self._address, _CUDA, self.device, len(shape), code, 8 * self.dtype.itemsize, 1, sizes)
+
+    @classmethod
+    def of(cls, array: Array) -> "Resident":
+        """A copy of a dense array."""
+        resident = cls(array.shape, array.dtype)
+        resident._copy("cuMemcpyHtoDAsync", resident._address, array.ctypes.data)
+        return resident
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        array = np.empty(self.shape, self.dtype)
+        self._copy("cuMemcpyDtoHAsync", array.ctypes.data, self._address)
+        return array
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _CUDA, self.device
+
+    def __dlpack__(self, stream: int | None = None) -> object:
+        """Only a DLTensor, with no owner: a program reads it while it holds the array."""
+        return _new_capsule(ctypes.addressof(self._tensor), _CAPSULE_NAME, None)
+
+    def __array_namespace__(self) -> SimpleNamespace:
+        """How a program allocates its results when its only device arrays are parameters."""
+        return _NAMESPACE
+
+    def _copy(self, function: str, to: int, source: int) -> None:
+        if self._bytes:
+            with self._gpu.current():
+                self._gpu.driver(function, to, source, self._bytes, self._stream)
+                self._gpu.driver("cuStreamSynchronize", self._stream)
+
+
+_NAMESPACE = SimpleNamespace(empty=Resident, **{dtype: dtype for dtype in DTYPES})
+
+
+def _free(gpu: "Device", lease: ExitStack) -> None:
+    with gpu.current():
+        lease.close()

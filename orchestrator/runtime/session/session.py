@@ -1,0 +1,127 @@
+"""The public face of a session."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from kernelyard.backends import registry
+from kernelyard.backends.errors import UsageError
+from kernelyard.backends.ir.graph import Tensor
+from kernelyard.backends.ir.meanings import Array
+from kernelyard.orchestrator.build.pipeline import build_paths
+from kernelyard.orchestrator.build.result import BuildError
+from kernelyard.orchestrator.config import StrPath, load_options
+from kernelyard.orchestrator.exporters.drawing import as_dot
+from kernelyard.orchestrator.front import fused_sources
+from kernelyard.orchestrator.importers.builder import Graph
+from kernelyard.orchestrator.importers.files import Source
+from kernelyard.orchestrator.runtime.program import Program
+from kernelyard.orchestrator.runtime.session import checkpoint
+from kernelyard.orchestrator.runtime.session.phase import Phase, read_phase, without_copies
+from kernelyard.orchestrator.runtime.session.resident import runs_on_gpu
+from kernelyard.orchestrator.runtime.session.sink import Sink
+from kernelyard.orchestrator.runtime.session.state import State, listed
+
+
+class Session:
+    """Named phases that share one set of parameters. It takes the options of `build`, and any thread may use it."""
+
+    def __init__(self, target: str | None = None, cache_dir: StrPath | None = None, **options: Any) -> None:
+        self._options = load_options(target=target, cache_dir=cache_dir, **options)
+        registry.find(self._options.target, self._options.generator)
+        self._state = State(runs_on_gpu(self._options.target))
+        self._sources: dict[str, Source] = {}
+        self._sink = Sink()
+
+    def __repr__(self) -> str:
+        return f"<Session on {self._options.target}, with phases: {listed(self._state.phases)}>"
+
+    def compile(self, phase: str, graph: StrPath | Graph) -> None:
+        """Build a `Graph`, graph file, description or ONNX model as a phase, in place of any of that name."""
+        if not isinstance(phase, str):
+            raise UsageError(f"a phase's name is a string, not {phase!r:.60}")
+        source, interface = read_phase(graph if isinstance(graph, Graph) else _path(graph, "a Graph or a path"))
+        assert source.graph
+        computed, outputs = without_copies(source.graph)
+        built = Phase(
+            inputs=computed.inputs,
+            declared=frozenset(interface.parameters),
+            assigned=frozenset(x.name for x in computed.updates),
+            outputs=outputs,
+            form=interface.form or tuple(range(len(outputs))),
+            numbers=interface.numbers,
+            program=self._build(replace(source, graph=computed)) if computed.nodes else None,
+        )
+        with self._state.lock:
+            self._state.add(phase, built, interface.parameters)
+            self._sources[phase] = source
+
+    def init(self, values: Mapping[str, Any]) -> None:
+        """Set parameters from arrays or numbers: all of them, or none. Naming a plain input makes it a parameter."""
+        if not isinstance(values, Mapping):
+            raise UsageError(f"init takes a mapping from names to values, not a {type(values).__name__}")
+        self._state.init(values)
+
+    def run(self, phase: str, /, *arguments: Any, **named: Any) -> tuple[Any, ...]:
+        """The phase's results, nested as its graph says, for the inputs that are not parameters."""
+        return self._state.run(phase, arguments, named)
+
+    def parameters(self, *names: str) -> dict[str, Array]:
+        """Copies of the parameters with these names, or of all that have a value."""
+        return self._state.copies(names or None)
+
+    def sink(
+        self,
+        phase: str,
+        batches: Iterable[Any],
+        steps: int | None = None,
+        *,
+        prefetch: int = 2,
+        each: Callable[[tuple[Any, ...]], Any] | None = None,
+    ) -> list[Any]:
+        """Run a step for each batch, up to `steps`, while a thread prepares the next `prefetch` batches.
+
+        Returns each step's results, or what `each` makes of them.
+        """
+        self._state.call(phase)
+        return self._sink.drain(partial(self._state.run, phase), batches, steps, prefetch, each)
+
+    def save(self, path: StrPath) -> None:
+        """Write every parameter to a safetensors file. The old file stays whole until the new one is on the disk."""
+        with self._state.lock:
+            checkpoint.write(_path(path), self._state.arrays(self._state.names()))
+
+    def restore(self, path: StrPath, *, strict: bool = True) -> None:
+        """Set the parameters from a safetensors file, or change nothing. Unless `strict`, its names may differ."""
+        refusal = f"{path} does not match the session, so nothing was restored"
+        self._state.restore(checkpoint.read(_path(path)), strict, refusal)
+
+    def draw(self, phase: str, path: StrPath) -> None:
+        """Write the phase's fused nodes in Graphviz's language."""
+        with self._state.lock:
+            parameters, source = self._state.names_in(phase), self._sources[phase]
+        assert source.graph
+        graph, outputs = without_copies(source.graph)
+        if graph.nodes:
+            graph = fused_sources([replace(source, graph=graph)], self._options)[0].graph or graph
+        graph = replace(graph, outputs=(*graph.outputs, *(y for y in outputs if isinstance(y, Tensor))))
+        try:
+            _path(path).write_text(as_dot(graph, set(parameters)), encoding="utf-8")
+        except OSError as error:
+            raise UsageError(f"cannot draw to {path}: {error.strerror}") from None
+
+    def _build(self, source: Source) -> Program:
+        result = build_paths([source], self._options)
+        [program] = result.programs
+        if program is None:
+            raise BuildError(result)
+        return program
+
+
+def _path(given: Any, expected: str = "a path") -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise UsageError(f"expected {expected}, not {given!r:.60}")
+    return Path(given)
