@@ -3,8 +3,7 @@
 from kernelyard.cache.entry import Entry
 from kernelyard.cache.key import Key
 from kernelyard.cache.policy import Cache
-from kernelyard.cache.shared import Sharing
-from kernelyard.cache.statistics import Stats, read_stats
+from kernelyard.cache.sharing import Sharing
 from kernelyard.cache.store import Store
 
-__all__ = ["Cache", "Entry", "Key", "Sharing", "Stats", "Store", "read_stats"]
+__all__ = ["Cache", "Entry", "Key", "Sharing", "Store"]

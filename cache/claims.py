@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import secrets
 import threading
 import time
 from collections.abc import Iterable, Iterator, Set
@@ -40,7 +39,7 @@ class Claims:
     @contextmanager
     def take(self, digests: Set[str]) -> Iterator[set[str]]:
         """Hold, for the block, the digests that no other build holds. Where no claim can be made, all are ours."""
-        path, stop = self._folder / secrets.token_hex(8), threading.Event()
+        path, stop = self._folder / os.urandom(8).hex(), threading.Event()
         try:
             try:
                 with FORK_LOCK, locked(self._folder):

@@ -59,6 +59,10 @@ class DiskStore:
         )
         return [str(key) for (key,) in rows]
 
+    def weigh(self, prefix: str) -> list[tuple[str, int, str | None]]:
+        query = "SELECT key, length(value), tag FROM Cache WHERE key >= ? AND key < ?"
+        return [(str(key), size or 0, needs) for key, size, needs in self._sql(query, (prefix, prefix + "\x7f"))]
+
     def verify(self) -> None:
         if (verdict := self._sql("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
             raise DamageError(verdict)

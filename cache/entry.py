@@ -1,11 +1,12 @@
 """What the cache holds, and the bytes that stand for it in a store."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
-from pydantic import BaseModel, FiniteFloat, ValidationError
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from kernelyard.cache.key import Key, name_prefix
@@ -13,6 +14,9 @@ from kernelyard.cache.store import DamageError, Store
 
 VERSION = b"1"
 _CHECKSUM_BYTES = 16
+_SEQUENCES = (list, tuple)
+_header_fields = itemgetter("name", "labels", "kind", "blob", "seconds")
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 @dataclass(frozen=True)
@@ -40,14 +44,14 @@ class Row(NamedTuple):
     needs: str | None
 
 
-class Header(BaseModel):
-    """All of a stored entry but its data. Fields that a later release adds are ignored."""
+class Header(NamedTuple):
+    """All of a stored entry but its data."""
 
     name: str
     labels: tuple[tuple[str, str], ...]
     kind: str
     blob: str | None
-    seconds: FiniteFloat
+    seconds: float
 
     @property
     def key(self) -> Key:
@@ -72,8 +76,8 @@ def encode(entries: Mapping[Key, Located]) -> list[Row]:
     """The rows that stand for the entries, and for each of their blobs once."""
     rows, blobs = [], {}
     for key, (entry, address) in entries.items():
-        header = Header(name=key.name, labels=key.labels, kind=entry.kind, blob=address, seconds=entry.seconds)
-        body = b"\n".join([VERSION, header.model_dump_json().encode(), entry.data])
+        header = _checked(Header(key.name, key.labels, entry.kind, address, entry.seconds)._asdict())
+        body = b"\n".join([VERSION, _to_json(header._asdict()).encode(), entry.data])
         rows.append(Row(key.address, seal(key.address, body), address))
         if address is not None and entry.blob is not None:
             blobs[address] = Row(address, entry.blob, None)
@@ -88,9 +92,24 @@ def decode(address: str, record: bytes) -> tuple[Header, bytes] | None:
         return None
     header, _, data = rest.partition(b"\n")
     try:
-        return Header.model_validate_json(header), data
-    except ValidationError as error:
+        return _checked(json.loads(header.decode())), data
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise DamageError(f"{address} has an invalid header") from error
+
+
+def _checked(fields: Any) -> Header:
+    """Fields that a later release adds are ignored. Importing pydantic for this would cost more than a warm build."""
+    name, labels, kind, blob, seconds = _header_fields(fields)
+    if not (isinstance(name, str) and isinstance(kind, str) and (blob is None or isinstance(blob, str))):
+        raise ValueError("an entry's name, kind and blob must be text")
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not abs(seconds) < 1e300:
+        raise ValueError(f"an entry's seconds cannot be {seconds!r}")
+    if type(labels) not in _SEQUENCES:
+        raise ValueError("an entry's labels must be a list")
+    for pair in labels:
+        if type(pair) not in _SEQUENCES or len(pair) != 2 or type(pair[0]) is not str or type(pair[1]) is not str:
+            raise ValueError("an entry's labels must be pairs of text")
+    return Header(name, tuple(map(tuple, labels)), kind, blob, float(seconds))
 
 
 def locate(entries: Mapping[Key, Entry]) -> dict[Key, Located]:

@@ -1,25 +1,39 @@
 """One build's use of the cache: which tier answers, and what is recorded and evicted when."""
 
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
 from kernelyard.cache.claims import Claims
+from kernelyard.cache.counters import add_counters, checked
 from kernelyard.cache.disk import transaction
 from kernelyard.cache.entry import Entry, Located, encode, keys_named, locate, read, share_blobs, write
+from kernelyard.cache.eviction import evict, why_missed
+from kernelyard.cache.history import Page, append
 from kernelyard.cache.key import Key
 from kernelyard.cache.memory import MEMORY
-from kernelyard.cache.shared import SharedTier, Sharing
-from kernelyard.cache.statistics import COUNTERS, add_counters
+from kernelyard.cache.sharing import Sharing
 from kernelyard.cache.store import DamageError, Store
-from kernelyard.cache.upkeep import evict
+
+if TYPE_CHECKING:
+    from kernelyard.cache.shared import SharedTier
 
 logger = logging.getLogger("kernelyard.cache")
 T = TypeVar("T")
+
+
+class Lookup(NamedTuple):
+    """One call of `get_many`, on the monotonic clock."""
+
+    start: float
+    end: float
+    keys: Collection[Key]
+    found: Mapping[Key, Entry]
 
 
 class Cache:
@@ -38,16 +52,22 @@ class Cache:
             raise ValueError(f"the cache's size limit is {size_limit}, but it cannot be negative")
         self._directory = directory.absolute()
         self._size_limit, self._max_age, self._read_only = size_limit, max_age, read_only
-        self._shared = sharing and SharedTier(replace(sharing, read_only=read_only or sharing.read_only))
+        self._shared = sharing and _shared_tier(replace(sharing, read_only=read_only or sharing.read_only))
         self._claims = Claims(self._directory)
         self.fetched: set[Key] = set()
         """The keys whose entries came from the shared tier."""
+        self.tiers: dict[str, str] = {}
+        """By name, where each entry came from: memory, disk, shared or, if it was put, a peer or this build."""
+        self.lookups: list[Lookup] = []
         # A build keeps what it has read or written, whatever becomes of the disk or other builds evict.
         self._used: dict[Key, Located] = {}
         # A read-only disk would offer these again.
         self._discarded: set[Key] = set()
         # Memory would offer these again, even after another process had replaced them.
         self._outdated: set[Key] = set()
+        self._damaged: set[Key] = set()
+        self._replaced = False
+        self._page: Page | None = None
         self._counters: defaultdict[str, float] = defaultdict(float)
         self._fault: Exception | None = None
 
@@ -65,22 +85,27 @@ class Cache:
             self._update(self._finish)
             self._used.clear()
             self._counters.clear()
+            self._page = None
 
     def get_many(self, keys: Iterable[Key]) -> dict[Key, Entry]:
         """The entries of those keys that hit."""
-        keys = dict.fromkeys(keys)
+        start, keys = time.monotonic(), dict.fromkeys(keys)
         if wanted := [key for key in keys if key not in self._used and key not in self._discarded]:
             found, damaged = self._transact(lambda store: self._look_up(store, wanted)) or ({}, [])
             self._used.update(found)
             self._remove(set(damaged))
         if self._shared and (fetched := self._shared.get_many(key for key in keys if key not in self._used)):
             self.fetched.update(fetched)
+            self.tiers |= {key.name: "shared" for key in fetched}
             self._put_locally(fetched)
-        return share_blobs({key: self._used[key] for key in keys if key in self._used})
+        entries = share_blobs({key: self._used[key] for key in keys if key in self._used})
+        self.lookups.append(Lookup(start, time.monotonic(), keys, entries))
+        return entries
 
     def put_many(self, entries: Mapping[Key, Entry]) -> None:
         """Store all of the entries now, over any that their keys had, and let go of any claims on them."""
         self._put_locally(entries)
+        self.tiers |= {key.name: "peer" for key in entries}
         self._claims.release(key.digest for key in entries)
         if self._shared:
             self._shared.put_many(entries)
@@ -122,8 +147,24 @@ class Cache:
 
     def count(self, **increments: float) -> None:
         """Add to the named counters when the build ends."""
-        for name, value in COUNTERS.validate_python(increments).items():
+        for name, value in checked(increments).items():
             self._counters[name] += value
+
+    def log(self, page: Page) -> None:
+        """Add the build to the history when it ends."""
+        self._page = page
+
+    def why_missed(self, keys: Collection[Key]) -> dict[str, str]:
+        """By name, the reason that each of these keys missed in this build."""
+        stored = (self._transact(lambda store: why_missed(store, keys)) if keys else None) or {}
+        known = dict.fromkeys(self._outdated, "retried") | dict.fromkeys(self._damaged, "damaged")
+        refused = self._shared.refused if self._shared else {}
+        return {
+            key.name: "damaged"
+            if self._replaced
+            else known.get(key) or refused.get(key.address) or stored.get(key, "new")
+            for key in keys
+        }
 
     def _put_locally(self, entries: Mapping[Key, Entry]) -> None:
         located = locate(entries)
@@ -147,6 +188,7 @@ class Cache:
         for key in keys:
             self._used.pop(key, None)
         self._counters["damaged"] += len(keys)
+        self._damaged |= keys
         if keys:
             self._update(remove)
         if self._read_only or self._fault:
@@ -165,10 +207,11 @@ class Cache:
             except DamageError:
                 damaged.append(key)
         MEMORY.put_many(store.identity, loaded)
+        self.tiers |= {key.name: "memory" for key in held} | {key.name: "disk" for key in loaded}
         return held | loaded, damaged
 
     def _finish(self, store: Store) -> None:
-        """Record the build's uses, write back what the disk has lost, evict, and add the counters."""
+        """Record the build's uses, write back what the disk has lost, evict, and log the build."""
         blobs = {located.blob_address for located in self._used.values()}
         lost_blobs = {address for address in blobs if address is not None and not store.touch(address)}
         lost = {
@@ -179,7 +222,11 @@ class Cache:
         # What did not fit on the disk before would now take the counters and the eviction down with it.
         if self._fault is None:
             write(store, encode(lost))
-        add_counters(store, self._counters, {"evicted": evict(store, self._size_limit, self._max_age)})
+        counters = {**self._counters, "evicted": evict(store, self._size_limit, self._max_age)}
+        if self._page and self._fault is None:
+            append(store, self._page, counters, self._size_limit)
+        else:
+            add_counters(store, counters)
 
     def _update(self, action: Callable[[Store], None]) -> None:
         if not self._read_only:
@@ -195,6 +242,7 @@ class Cache:
                     return action(store)
             except DamageError:
                 self._counters["damaged"] += 1
+                self._replaced = True
                 with transaction(self._directory, repair=not self._read_only) as store:
                     return action(store)
         except (OSError, DamageError) as error:
@@ -207,3 +255,9 @@ class Cache:
                 )
             self._fault = error
             return None
+
+
+def _shared_tier(sharing: Sharing) -> "SharedTier":
+    from kernelyard.cache.shared import SharedTier
+
+    return SharedTier(sharing)

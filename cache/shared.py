@@ -5,13 +5,13 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from kernelyard.cache.entry import Entry
 from kernelyard.cache.key import Key, name_prefix
 from kernelyard.cache.parcel import FOLDER, Parcel, UnsignedError, complete, entry_path, pack, unpack
+from kernelyard.cache.sharing import Sharing
 from kernelyard.cache.store import DamageError
 
 if TYPE_CHECKING:
@@ -21,22 +21,13 @@ logger = logging.getLogger("kernelyard.cache")
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Sharing:
-    """Where a shared tier is, and how to use it. `options` go to fsspec."""
-
-    url: str
-    read_only: bool = False
-    secret: bytes | None = field(default=None, repr=False)
-    seconds: float = 10.0
-    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
-
-
 class SharedTier:
     """One build's use of a shared tier. A fault is one warning, and ends the writing, or all use if it was a read."""
 
     def __init__(self, sharing: Sharing) -> None:
         self.counters: Counter[str] = Counter()
+        self.refused: dict[str, str] = {}
+        """By address, why an entry that is there was not used: it is damaged or unsigned, or its blob was evicted."""
         self._sharing = sharing
         self._remote: Remote | None = None
         self._readable, self._writable, self._warned = True, not sharing.read_only, False
@@ -52,7 +43,11 @@ class SharedTier:
         self._asked.update(keys)
 
         def fetch(remote: "Remote") -> dict[Key, Entry]:
-            entries, damaged = complete(self._parcels(remote, map(entry_path, keys)), remote.read)
+            parcels = self._parcels(remote, map(entry_path, keys))
+            entries, damaged = complete(parcels, remote.read)
+            self.refused |= {
+                it.key.address: "damaged" if damaged else "evicted" for it in parcels if it.key not in entries
+            }
             self.counters.update(shared_hits=len(entries), damaged=damaged)
             return entries
 
@@ -99,10 +94,10 @@ class SharedTier:
         for path, content in remote.read(paths).items():
             try:
                 parcels.append(unpack(path, content, self._sharing.secret))
-            except DamageError:
-                self.counters["damaged"] += 1
-            except UnsignedError:
-                self.counters["unsigned"] += 1
+            except (DamageError, UnsignedError) as error:
+                cause = "damaged" if isinstance(error, DamageError) else "unsigned"
+                self.counters[cause] += 1
+                self.refused[path.removeprefix(FOLDER)] = cause
         return [parcel for parcel in parcels if parcel]
 
     def _send(self) -> None:

@@ -1,97 +1,185 @@
-"""The counters that persist across builds, and the summary of a cache."""
+"""The summary of a cache and its builds. docs/monitoring.md defines each figure."""
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from pydantic import FiniteFloat, TypeAdapter, ValidationError
-
+from kernelyard.cache import records
+from kernelyard.cache.counters import read_counters, write_counters
 from kernelyard.cache.disk import transaction
-from kernelyard.cache.entry import decode, seal, unseal
+from kernelyard.cache.entry import decode
 from kernelyard.cache.key import ENTRIES
-from kernelyard.cache.store import PINNED, DamageError, Store
+from kernelyard.cache.records import Build, History, Use
+from kernelyard.cache.store import DamageError
 
 logger = logging.getLogger("kernelyard.cache")
 
-COUNTERS = TypeAdapter(dict[str, FiniteFloat])
-_ADDRESS = f"{PINNED}counters"
+_TIERS = ("memory", "disk", "shared", "peer")
 _NOT_KERNELS = ("library", "plan")
+_MOST_LISTED = 10
 
 
 @dataclass(frozen=True)
-class Stats:
-    """What a cache holds now, and its counters since it was created."""
+class Totals:
+    """What some builds came to. Each counts each of its final kernels once."""
 
+    builds: int = 0
     hits: int = 0
     misses: int = 0
     hit_rate: float = 0.0
-    entries: int = 0
-    bytes: int = 0
     seconds_saved: float = 0.0
     seconds_compiling: float = 0.0
+    seconds_building: float = 0.0
     failed: int = 0
     splits: int = 0
+    errors: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildStats(Totals):
+    """One build."""
+
+    time: str
+    target: str
+    executor: str
+    graphs: int
+    first_input: str
+
+
+@dataclass(frozen=True)
+class KernelStats:
+    """One kernel for one target. `seconds` is what it took to compile."""
+
+    name: str
+    target: str
+    hits: int
+    misses: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Stats(Totals):
+    """What a cache holds now, and what its builds did."""
+
+    entries: int = 0
+    bytes: int = 0
     damaged: int = 0
     evicted: int = 0
     shared_hits: int = 0
     shared_faults: int = 0
     unsigned: int = 0
+    since: str | None = None
+    complete: bool = True
+    targets: dict[str, Totals] = field(default_factory=dict)
+    tiers: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_TIERS, 0))
+    reasons: dict[str, int] = field(default_factory=dict)
+    recent: list[BuildStats] = field(default_factory=list)
+    slowest: list[KernelStats] = field(default_factory=list)
+    most_reused: list[KernelStats] = field(default_factory=list)
+
+    def prometheus(self) -> str:
+        """The counters and sizes in Prometheus's text format."""
+        from kernelyard.cache.metrics import exposition
+
+        return exposition(self)
 
 
-def read_stats(directory: Path) -> Stats:
-    """The statistics of the cache in a directory, which is neither created nor repaired."""
+class Snapshot(NamedTuple):
+    """A cache at one moment."""
+
+    counters: Mapping[str, float]
+    history: History
+    entries: int = 0
+    size: int = 0
+
+
+def read_stats(directory: Path, since: float | None = None) -> Stats:
+    """The statistics of the cache in a directory, perhaps only of the builds that began since a time."""
+    return summarise(read_snapshot(directory), since)
+
+
+def read_snapshot(directory: Path, *, zero: bool = False) -> Snapshot:
+    """The cache is neither created nor repaired. Only a failure to zero it raises `OSError`."""
     try:
         with transaction(directory, repair=False) as store:
-            counters, entries, size = Counter(_read_counters(store)), _count_entries(store), store.size()
+            counters, rows, size = read_counters(store), records.fetch(store), store.size()
+            entries = list(store.scan(ENTRIES))
+            if zero:
+                write_counters(store, {})
+                records.zero(store, History(rows))
     except DamageError:
-        return Stats(damaged=1)
-    except FileNotFoundError:
-        return Stats()
+        return Snapshot({"damaged": 1}, History({}))
     except OSError as error:
-        logger.warning("Cannot read the cache in %s: %s", directory, error)
-        return Stats()
-    hits, misses = int(counters["hits"]), int(counters["misses"])
+        if not isinstance(error, FileNotFoundError):
+            if zero:
+                raise
+            logger.warning("Cannot read the cache in %s: %s", directory, error)
+        return Snapshot({}, History({}))
+    return Snapshot(counters, History(rows), _count_kernels(entries), size)
+
+
+def summarise(snapshot: Snapshot, since: float | None = None) -> Stats:
+    """Without a time, the totals are the counters. With one, they are summed over the history."""
+    history = snapshot.history
+    builds = [build for build in history.builds if since is None or build.time >= since]
+    counters: Counter[str] = Counter()
+    for part in [snapshot.counters] if since is None else [build.counters for build in builds]:
+        counters.update(part)
+    by_target = _labelled(counters, "target")
+    targets = sorted({name.rpartition("/")[0] for name in by_target})
+    uses = sorted((use for use in history.uses(since) if use.hits + use.misses), key=lambda use: use.name)
     return Stats(
-        hits=hits,
-        misses=misses,
-        hit_rate=hits / (hits + misses) if hits + misses else 0.0,
-        entries=entries,
-        bytes=size,
-        seconds_saved=float(counters["seconds_saved"]),
-        seconds_compiling=float(counters["seconds_compiling"]),
-        failed=int(counters["failed"]),
-        splits=int(counters["splits"]),
-        damaged=int(counters["damaged"]),
-        evicted=int(counters["evicted"]),
-        shared_hits=int(counters["shared_hits"]),
-        shared_faults=int(counters["shared_faults"]),
-        unsigned=int(counters["unsigned"]),
+        **_totals(counters),
+        **{name: int(counters[name]) for name in ("damaged", "evicted", "shared_hits", "shared_faults", "unsigned")},
+        entries=snapshot.entries,
+        bytes=snapshot.size,
+        since=None if since is None else _iso(since),
+        complete=since is None or not history.retired.until or since > history.retired.until,
+        targets={target: Totals(**_totals(_labelled(by_target, target))) for target in targets},
+        tiers={tier: int(counters[f"tier/{tier}"]) for tier in _TIERS},
+        reasons={reason: int(count) for reason, count in Counter(_labelled(counters, "reason")).most_common()},
+        recent=[build_stats(build) for build in reversed(builds[-_MOST_LISTED:])],
+        slowest=_listed(sorted(uses, key=lambda use: -use.seconds)),
+        most_reused=_listed(sorted((use for use in uses if use.hits), key=lambda use: (-use.hits, -use.seconds))),
     )
 
 
-def add_counters(store: Store, *increments: Mapping[str, float]) -> None:
-    """Add to the stored counters, keeping those that this release does not know."""
-    counters = _read_counters(store)
-    for increment in increments:
-        for name, value in increment.items():
-            counters[name] = counters.get(name, 0.0) + value
-    store.put(_ADDRESS, seal(_ADDRESS, COUNTERS.dump_json(counters)))
+def build_stats(build: Build) -> BuildStats:
+    """A build's figures."""
+    return BuildStats(
+        **_totals(build.counters),
+        time=_iso(build.time),
+        target=build.target,
+        executor=build.executor,
+        graphs=build.graphs,
+        first_input=build.first_input,
+    )
 
 
-def _read_counters(store: Store) -> dict[str, float]:
-    if (record := store.get(_ADDRESS)) is None:
-        return {}
-    try:
-        return COUNTERS.validate_json(unseal(_ADDRESS, record))
-    except (DamageError, ValidationError):
-        return {"damaged": 1.0}
+def _totals(counters: Mapping[str, float]) -> dict[str, Any]:
+    totals: dict[str, Any] = {it.name: type(it.default)(counters.get(it.name, 0)) for it in fields(Totals)}  # type: ignore[call-arg]
+    return totals | {"hit_rate": totals["hits"] / (totals["hits"] + totals["misses"] or 1)}
 
 
-def _count_entries(store: Store) -> int:
+def _labelled(counters: Mapping[str, float], label: str) -> dict[str, float]:
+    return {name.removeprefix(f"{label}/"): value for name, value in counters.items() if name.startswith(f"{label}/")}
+
+
+def _listed(uses: list[Use]) -> list[KernelStats]:
+    return [KernelStats(use.name, use.target, use.hits, use.misses, use.seconds) for use in uses[:_MOST_LISTED]]
+
+
+def _iso(moment: float) -> str:
+    return datetime.fromtimestamp(moment, UTC).isoformat(timespec="microseconds")
+
+
+def _count_kernels(entries: Iterable[tuple[str, bytes]]) -> int:
     count = 0
-    for address, record in store.scan(ENTRIES):
+    for address, record in entries:
         try:
             decoded = decode(address, record)
         except DamageError:

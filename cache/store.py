@@ -26,6 +26,9 @@ class Store(Protocol):
     def keys(self, prefix: str) -> list[str]:
         """Every key that begins with the prefix; those that need the same key come together."""
 
+    def weigh(self, prefix: str) -> list[tuple[str, int, str | None]]:
+        """Every key that begins with the prefix, the length of its value, and the key that it needs."""
+
     def verify(self) -> None:
         """Raise `DamageError` unless the store's own structure is sound."""
 

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from kernelyard.cache import disk
+from kernelyard.cache.counters import add_counters
 from kernelyard.cache.entry import Entry, encode, locate, read_at, write
+from kernelyard.cache.eviction import evict, note_gone
 from kernelyard.cache.key import ENTRIES, Key
 from kernelyard.cache.memory import MEMORY
 from kernelyard.cache.parcel import BLOBS, FOLDER, Files, UnsignedError, complete, pack, unpack
-from kernelyard.cache.shared import Sharing
-from kernelyard.cache.statistics import add_counters
+from kernelyard.cache.sharing import Sharing
 from kernelyard.cache.store import DamageError, Store
 
 T = TypeVar("T")
@@ -32,14 +33,6 @@ class Tally(NamedTuple):
 
     sound: int = 0
     unusable: int = 0
-
-
-def evict(store: Store, size_limit: int, max_age: float | None) -> int:
-    """Remove what has been unused for `max_age` seconds, then the least recently used, and count the entries."""
-    removed = [*(store.expire(max_age) if max_age is not None else ()), *store.shrink(size_limit)]
-    entries = [address for address in removed if address.startswith(ENTRIES)]
-    MEMORY.forget(store.identity, entries)
-    return len(entries)
 
 
 def prune(directory: Path, size_limit: int, max_age: float | None) -> int:
@@ -92,6 +85,7 @@ def check(directory: Path) -> Tally:
                 with disk.transaction(directory) as store:
                     for address in damaged:
                         store.remove(address)
+                    note_gone(store, damaged, "damaged")
     except DamageError:
         clear(directory)
         sound, unusable = 0, 1

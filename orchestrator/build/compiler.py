@@ -1,14 +1,19 @@
 """Compiles a round's misses on an executor, which is started only if there are any."""
 
+from __future__ import annotations
+
+import time
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from kernelyard.backends.base import Backend, Interrupted, Labels, Library, Outcome, Unit
 from kernelyard.backends.errors import SetupError
 from kernelyard.backends.process import Limits
 from kernelyard.orchestrator.build.executors import Executor, Lost, choose, open_executor
-from kernelyard.orchestrator.build.job import Job, batches, longest_first
-from kernelyard.orchestrator.build.timeline import Timeline
-from kernelyard.orchestrator.config import Options
+from kernelyard.orchestrator.build.timeline import Run, Timeline
+
+if TYPE_CHECKING:
+    from kernelyard.orchestrator.config import Options
 
 # The later tries take one unit each, so that a kernel that kills its compiler does not take its batch with it.
 _TRIES, _TRIES_IN_BATCHES = 4, 2
@@ -21,7 +26,7 @@ class Compiler:
         self.kind = choose(options.executor, address=options.ray_address, work_seconds=0, jobs=options.jobs)
         self.hosts: set[str] = set()
         self._backend, self._labels, self._limits, self._options = backend, labels, limits, options
-        self._timeline = timeline
+        self.timeline = timeline
         self._executor: Executor | None = None
 
     def open(self, units: Sequence[Unit]) -> Executor:
@@ -29,11 +34,14 @@ class Compiler:
         if self._executor is None:
             options, work = self._options, sum(map(self._backend.estimate, units))
             self.kind = choose(options.executor, address=options.ray_address, work_seconds=work, jobs=options.jobs)
-            self._executor = open_executor(self.kind, address=options.ray_address, jobs=options.jobs)
+            with self.timeline.phase("start workers"):
+                self._executor = open_executor(self.kind, address=options.ray_address, jobs=options.jobs)
         return self._executor
 
     def compile(self, units: Sequence[Unit]) -> Iterator[dict[Unit, Outcome]]:
         """The outcomes of each batch as it finishes. What is interrupted is tried again first."""
+        from kernelyard.orchestrator.build.job import batches, longest_first
+
         for attempt in range(1, _TRIES + 1):
             if not units:
                 return
@@ -53,13 +61,20 @@ class Compiler:
             units = again
 
     def _run(self, executor: Executor, groups: list[tuple[Unit, ...]]) -> Iterator[dict[Unit, Outcome]]:
+        from kernelyard.orchestrator.build.job import Job
+
         for done in executor.run([Job(self._backend, self._labels, group, self._limits) for group in groups]):
             if isinstance(done.result, Lost):
+                self.timeline.note("lost a worker", time.monotonic())
                 yield dict.fromkeys(groups[done.index], Interrupted(done.result.reason))
             else:
                 self.hosts.update(filter(None, [done.host]))
-                yield dict(zip(groups[done.index], done.result, strict=True))
+                results, worker, start, end = done.result
+                outcomes = dict(zip(groups[done.index], results, strict=True))
+                self.timeline.runs.append(Run(done.host, worker, start, end, time.monotonic(), outcomes))
+                yield dict(outcomes)
 
     def close(self) -> None:
         if self._executor:
-            self._executor.close()
+            with self.timeline.phase("stop workers"):
+                self._executor.close()

@@ -1,14 +1,20 @@
 """The fixpoint loop."""
 
+from __future__ import annotations
+
 import logging
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from kernelyard.backends.base import Outcome
-from kernelyard.orchestrator.build.memo import Memo
-from kernelyard.orchestrator.build.plan import Plan
-from kernelyard.orchestrator.build.supply import Supply
+from kernelyard.backends.base import Artifact, Outcome, Unit
 from kernelyard.orchestrator.build.timeline import Timeline
+
+if TYPE_CHECKING:
+    from kernelyard.orchestrator.build.memo import Memo
+    from kernelyard.orchestrator.build.plan import Plan
+    from kernelyard.orchestrator.build.supply import Supply
 
 logger = logging.getLogger("kernelyard.build")
 
@@ -24,6 +30,7 @@ class Ledger:
     timeline: Timeline = field(default_factory=Timeline)
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     fresh: set[str] = field(default_factory=set)
+    units: dict[str, Unit] = field(default_factory=dict)
     rounds: int = 0
     _done: int = 0
     _misses: int = 0
@@ -49,6 +56,7 @@ def drive(plan: Plan, memo: Memo, supply: Supply | None, ledger: Ledger) -> None
     while steps := plan.unbuilt():
         ledger.rounds += 1
         kernels, units = {step.kernel.name for step in steps}, plan.units(steps)
+        ledger.units |= units
         ledger.outcomes |= memo.recall(name for name in units if name not in ledger.outcomes)
         misses = {name: unit for name, unit in units.items() if name not in ledger.outcomes}
         missed = len(misses.keys() & kernels)
@@ -57,4 +65,7 @@ def drive(plan: Plan, memo: Memo, supply: Supply | None, ledger: Ledger) -> None
         ledger.expect(len(misses))
         if supply:
             supply.obtain(misses, ledger.enter)
-        plan.advance(ledger.outcomes)
+        failed = [name for name in kernels if not isinstance(ledger.outcomes.get(name), Artifact)]
+        ledger.timeline.failures |= dict.fromkeys(failed, time.monotonic())
+        with ledger.timeline.phase("plan"):
+            plan.advance(ledger.outcomes)

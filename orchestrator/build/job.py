@@ -2,8 +2,12 @@
 
 import heapq
 import math
+import os
+import threading
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kernelyard.backends.base import Backend, Labels, Library, Outcome, Unit
 from kernelyard.backends.errors import SetupError
@@ -17,6 +21,15 @@ _FEWEST_RUNS_PER_BATCH = 4
 _CLOSING_SIZES = (0.4, 0.1)
 
 
+class Receipt(NamedTuple):
+    """A job's outcomes, who worked on it, and when by that machine's monotonic clock."""
+
+    outcomes: list[Outcome]
+    worker: str
+    start: float
+    end: float
+
+
 @dataclass(frozen=True)
 class Job:
     """Compiles some units for the driver, whose keys have these labels."""
@@ -26,7 +39,8 @@ class Job:
     units: tuple[Unit, ...]
     limits: Limits
 
-    def __call__(self) -> list[Outcome]:
+    def __call__(self) -> Receipt:
+        start = time.monotonic()
         sweep_once()
         try:
             self._check_fit()
@@ -34,7 +48,7 @@ class Job:
             self._check_fit()  # the compiler may have been replaced meanwhile
         except SetupError as error:
             raise UnfitWorker(str(error)) from None
-        return outcomes
+        return Receipt(outcomes, f"{os.getpid()}/{threading.get_ident()}", start, time.monotonic())
 
     def _check_fit(self) -> None:
         own = dict(self.backend.fingerprint())

@@ -4,16 +4,20 @@ A build claims what is free, compiles it, lets go, and only then waits for the r
 machine, then among those on its cluster. Whoever holds a claim on the cluster is compiling, so no wait is circular.
 """
 
+from __future__ import annotations
+
 import logging
 import pickle
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from kernelyard.backends.base import Artifact, Library, Outcome, Rejected, Split, Unit
-from kernelyard.orchestrator.build.compiler import Compiler
-from kernelyard.orchestrator.build.executors import Peers
-from kernelyard.orchestrator.build.memo import Memo
+
+if TYPE_CHECKING:
+    from kernelyard.orchestrator.build.compiler import Compiler
+    from kernelyard.orchestrator.build.executors import Peers
+    from kernelyard.orchestrator.build.memo import Memo
 
 logger = logging.getLogger("kernelyard.build")
 
@@ -42,7 +46,9 @@ class Supply:
                 self._make({name: unit for name, unit in mine.items() if name not in found}, deliver)
             if wanted:
                 self._say_waiting(wanted.values())
-                deliver(found := self._memo.recall(self._memo.wait(wanted)), False)
+                with self._compiler.timeline.phase("wait"):
+                    free = self._memo.wait(wanted)
+                deliver(found := self._memo.recall(free), False)
                 wanted = {name: unit for name, unit in wanted.items() if name not in found}
 
     def _make(self, units: dict[str, Unit], deliver: Deliver) -> None:
@@ -74,11 +80,13 @@ class Supply:
                 peers.release()
             elif wanted:
                 self._say_waiting(wanted.values())
-                time.sleep(nap)
+                with self._compiler.timeline.phase("wait"):
+                    time.sleep(nap)
                 nap = min(2 * nap, _LONGEST_NAP)
 
     def _keep(self, outcomes: Mapping[Unit, Outcome], deliver: Deliver, compiled: bool = False) -> None:
-        self._memo.remember(outcomes)
+        with self._compiler.timeline.phase("store"):
+            self._memo.remember(outcomes)
         deliver({unit.name: outcome for unit, outcome in outcomes.items()}, compiled)
 
     def _say_waiting(self, units: Iterable[Unit]) -> None:

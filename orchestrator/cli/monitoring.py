@@ -1,36 +1,46 @@
-"""The commands that show what builds did."""
+"""The commands that show what builds did, and whether they can work. Each imports its own code, to spare `build`."""
 
 import json
 from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
 
-from pydantic import ByteSize
+import typer
 
-from kernelyard.cache import read_stats
+from kernelyard.backends.errors import UsageError
 from kernelyard.orchestrator.cli.flags import Json, with_options
+from kernelyard.orchestrator.cli.terminal import printable, say
 from kernelyard.orchestrator.config import Options
+
+Since = Annotated[
+    str | None,
+    typer.Option(metavar="WHEN", help="Only the builds since then: a duration such as 2h or 7d, or an ISO date."),
+]
 
 
 @with_options()
-def stats(options: Options, as_json: Json = False) -> None:
+def stats(
+    options: Options,
+    since: Since = None,
+    zero: Annotated[bool, typer.Option("--zero", help="Show the figures, then start them again from nothing.")] = False,
+    as_json: Json = False,
+    prometheus: Annotated[bool, typer.Option("--prometheus", help="Print metrics in Prometheus's format.")] = False,
+) -> None:
     """Show what the cache holds, and how well it has served."""
-    counts = read_stats(options.cache_dir)
-    rows = {
-        "hits": f"{counts.hits:,}",
-        "misses": f"{counts.misses:,}",
-        "hit rate": f"{counts.hit_rate:.1%}",
-        "entries": f"{counts.entries:,}",
-        "bytes": f"{counts.bytes:,} ({ByteSize(counts.bytes).human_readable(separator=' ')})",
-        "compile time saved": f"{counts.seconds_saved:,.2f} s",
-        "compile time spent": f"{counts.seconds_compiling:,.2f} s",
-        "failed compiles": f"{counts.failed:,}",
-        "splits": f"{counts.splits:,}",
-        "damaged entries": f"{counts.damaged:,}",
-        "evicted entries": f"{counts.evicted:,}",
-        "shared hits": f"{counts.shared_hits:,}",
-        "shared faults": f"{counts.shared_faults:,}",
-        "unsigned entries": f"{counts.unsigned:,}",
-    }
-    print(json.dumps(asdict(counts)) if as_json else "\n".join(f"{name:20}{value}" for name, value in rows.items()))
+    from kernelyard.orchestrator.report.figures import stats_lines
+    from kernelyard.orchestrator.report.statistics import stats_for
+
+    if prometheus and as_json:
+        raise UsageError("choose one of --json and --prometheus")
+    if prometheus and since is not None:
+        raise UsageError("--prometheus does not go with --since, as its counters must never fall; use increase() there")
+    figures = stats_for(options, since, zero)
+    if prometheus:
+        print(figures.prometheus(), end="")
+    else:
+        print(json.dumps(asdict(figures)) if as_json else printable("\n".join(stats_lines(figures))))
+    if zero:
+        say("the statistics are now zero")
 
 
 COMMANDS = (stats,)

@@ -13,12 +13,13 @@ from pathlib import Path
 import diskcache
 import pytest
 
-from kernelyard.cache import Cache, Entry, Key, Stats, read_stats
+from kernelyard.cache import Cache, Entry, Key
 from kernelyard.cache.database import BytesDisk
 from kernelyard.cache.disk import DATABASE, transaction
 from kernelyard.cache.entry import decode, locate, seal, unseal
 from kernelyard.cache.key import name_prefix
 from kernelyard.cache.memory import MEMORY, Memory
+from kernelyard.cache.statistics import Stats, read_stats
 
 ROOMY = 1 << 30
 

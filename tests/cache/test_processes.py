@@ -12,8 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
-from kernelyard.cache import Cache, Entry, Key, read_stats
+from kernelyard.cache import Cache, Entry, Key
 from kernelyard.cache.disk import DATABASE, transaction
+from kernelyard.cache.statistics import read_stats
 
 ROOMY = 1 << 30
 FORK = multiprocessing.get_context("fork")

@@ -2,13 +2,13 @@
 
 import sys
 from importlib.util import find_spec
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from kernelyard.backends.errors import SetupError
 from kernelyard.orchestrator.build.executors.base import Executor
-from kernelyard.orchestrator.build.executors.distributed import RayExecutor
-from kernelyard.orchestrator.build.executors.link import Link
-from kernelyard.orchestrator.build.executors.local import LocalExecutor
+
+if TYPE_CHECKING:
+    from kernelyard.orchestrator.build.executors.link import Link
 
 # Twenty times what Ray takes to start and stop.
 _WORTH_RAY_SECONDS = 60
@@ -27,13 +27,18 @@ def choose(
 def open_executor(kind: Literal["local", "ray"], *, address: str | None, jobs: int) -> Executor:
     """Opens an executor, which the caller must close."""
     if kind == "local":
+        from kernelyard.orchestrator.build.executors.local import LocalExecutor
+
         return LocalExecutor(jobs)
+
+    from kernelyard.orchestrator.build.executors.distributed import RayExecutor
+
     # To Ray, "local" asks for a new cluster, which it would open to the network.
     address = None if address == "local" else address
     return RayExecutor(_link(address, jobs), private=not address and not _ray_is_initialised())
 
 
-def _link(address: str | None, jobs: int) -> Link:
+def _link(address: str | None, jobs: int) -> "Link":
     initialised = _ray_is_initialised()
     if sys.modules["ray"].util.client.ray.is_connected() if initialised else "://" in (address or ""):
         raise SetupError(
