@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from kernelyard.backends.ir.meanings import Array
-from kernelyard.backends.loops.kernel import Binding, Kernel, NestBinding
+from kernelyard.backends.loops.kernel import Binding, Kernel, Nest, NestBinding
 from kernelyard.backends.process import Limits
 
 Labels: TypeAlias = tuple[tuple[str, str], ...]
@@ -82,11 +82,19 @@ class Slot:
     shape: tuple[int, ...]
 
 
+class Callee(NamedTuple):
+    """A kernel, as a script knows it."""
+
+    name: str
+    nests: tuple[Nest, ...]
+    """Empty for the C backend, whose objects describe their own nests. Its launches have all their numbers in one."""
+
+
 @dataclass(frozen=True)
 class Launch:
     """One kernel call. `slots` holds each of its buffers."""
 
-    kernel: Kernel
+    kernel: Callee
     slots: tuple[int, ...]
     nests: tuple[NestBinding, ...]
     device: int | None = None

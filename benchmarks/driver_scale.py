@@ -44,7 +44,7 @@ class Measured:
 
 def one_input_per_kernel(paths: list[Path], options: Options) -> list[Path]:
     """Inputs that only repeat a kernel would be charged to the few kernels that differ."""
-    with open_setting(options.model_copy(update={"read_only": True})) as setting:
+    with open_setting(replace(options, read_only=True)) as setting:
         sources = fused_sources(paths, options)
         plan = Plan(sources, setting.backend, split, strict=False)
     return list({tuple(it.kernel.name for it in steps): sources[n].path for n, steps in plan.steps.items()}.values())

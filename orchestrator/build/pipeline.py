@@ -19,7 +19,7 @@ from kernelyard.orchestrator.config import Options
 from kernelyard.orchestrator.front import Input, fused_sources
 from kernelyard.orchestrator.importers.files import Source
 from kernelyard.orchestrator.passes.split import split
-from kernelyard.orchestrator.runtime.program import Program
+from kernelyard.orchestrator.runtime.program import Kit, Program
 
 logger = logging.getLogger("kernelyard.build")
 
@@ -38,9 +38,12 @@ def build_paths(paths: Iterable[Input], options: Options, progress: Progress = l
         summary = _summary(sources, plan, ledger, compiler)
         kernels = {step.kernel.name for steps in plan.steps.values() for step in steps}
         inputs = [(str(source.path), plan.divisions.get(number, [])) for number, source in enumerate(sources)]
-        journal.record(summary, ledger, kernels, _artifacts(plan, ledger), inputs)
+        journal.record(summary, ledger, kernels, artifacts := _artifacts(plan, ledger), inputs)
+    kit = Kit(dict(setting.memo.labels), artifacts, tuple(sorted(artifacts.keys() - kernels)), link)
     programs = [
-        Program(source.path, source.graph, plan.steps[number], link) if source.graph and number in plan.steps else None
+        Program._of(source.path, source.graph, plan.steps[number], kit)
+        if source.graph and number in plan.steps
+        else None
         for number, source in enumerate(sources)
     ]
     return BuildResult(summary, programs)

@@ -2,16 +2,18 @@
 
 import json
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kernelyard.orchestrator.build.pipeline import build_paths
+from kernelyard.backends.errors import UsageError
 from kernelyard.orchestrator.build.result import BuildResult
+from kernelyard.orchestrator.build.several import build_targets
 from kernelyard.orchestrator.cli import monitoring, upkeep
 from kernelyard.orchestrator.cli.flags import BUILD_FLAGS, Json, Paths, with_options
+from kernelyard.orchestrator.cli.run import run
 from kernelyard.orchestrator.cli.split import split
 from kernelyard.orchestrator.cli.terminal import printable, progress_bar, say
 from kernelyard.orchestrator.config import Options
@@ -29,10 +31,10 @@ app = typer.Typer(
 app.add_typer(upkeep.app, name="cache")
 
 
-def _build(paths: list[Path], options: Options) -> BuildResult:
+def _build(paths: list[Path], options: Options, output: Path | None = None) -> BuildResult:
     start = time.perf_counter()
     with progress_bar("building") as progress:
-        result = build_paths(paths, options, progress)
+        result = build_targets(paths, options, output, progress)
     summary, seconds = result.summary, time.perf_counter() - start
     for error in summary.errors:
         say(f"error: {error['path']}: {error['message']}")
@@ -45,9 +47,18 @@ def _build(paths: list[Path], options: Options) -> BuildResult:
 
 @app.command()
 @with_options(*BUILD_FLAGS)
-def build(options: Options, paths: Paths, as_json: Json = False) -> None:
+def build(
+    options: Options,
+    paths: Paths,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="BUNDLE", help="Write a bundle, for each --target A,B.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
     """Build every kernel of the inputs into the cache."""
-    summary = _build(paths, options).summary
+    summary = _build(paths, options, output).summary
+    if output:
+        say(f"{output} is not written" if summary.errors else f"wrote {output}")
     if as_json:
         print(json.dumps(asdict(summary)))
     raise typer.Exit(1 if summary.errors else 0)
@@ -61,7 +72,9 @@ def verify(
     max_elements: Annotated[int, typer.Option(min=0, help="Larger graphs are built but not run.")] = 2**25,
 ) -> None:
     """Build, run on random inputs, and compare with the reference evaluator."""
-    result = _build(paths, options)
+    if "," in options.target:
+        raise UsageError("verify takes one target at a time")
+    result = _build(paths, replace(options, direct=False))
     programs = [program for program in result.programs if program]
     verdicts = []
     with progress_bar("checking") as progress:
@@ -92,6 +105,7 @@ def explain(
     raise typer.Exit(1 if explanation.errors else 0)
 
 
+app.command()(run)
 app.command()(split)
 for command in monitoring.COMMANDS:
     app.command()(command)

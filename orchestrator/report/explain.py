@@ -1,7 +1,7 @@
 """What a build would find in the cache, and why. Nothing is compiled, stored or counted."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kernelyard.backends.base import Artifact, Exhausted, Labels, Outcome, Rejected, Split
@@ -48,7 +48,7 @@ class Explanation:
 
 def explain_paths(paths: Iterable[Path], options: Options) -> Explanation:
     """Follow the plan as far as the cache remembers it."""
-    with open_setting(options.model_copy(update={"read_only": True})) as setting:
+    with open_setting(replace(options, read_only=True)) as setting:
         sources = fused_sources(paths, options)
         plan = Plan(sources, setting.backend, split, options.strict)
         seen: dict[tuple[int, str], Step] = {}

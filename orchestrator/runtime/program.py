@@ -1,18 +1,24 @@
 """A built graph, callable on NumPy arrays or, for a GPU target, on device arrays."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from kernelyard.backends.base import Executable, Linker
+from kernelyard.backends.base import Artifact, Executable, Linker
 from kernelyard.backends.errors import InputError, UsageError
-from kernelyard.backends.ir.dimensions import bind_dimensions, dimension_names
+from kernelyard.backends.ir.dtypes import numpy_dtype
 from kernelyard.backends.ir.graph import Graph, Tensor
 from kernelyard.backends.ir.meanings import Array
-from kernelyard.orchestrator.build.plan import Step
+from kernelyard.orchestrator.runtime.outline import Outline, outline_of
 from kernelyard.orchestrator.runtime.script import write_script
+
+if TYPE_CHECKING:
+    from kernelyard.orchestrator.build.plan import Step
 
 _MOST_SHAPES = 256
 _HOST_DEVICES = (1, 3, 11)  # in DLPack: the CPU's memory, plain or pinned by CUDA or ROCm
@@ -22,17 +28,44 @@ def _is_on_device(argument: Any) -> bool:
     return hasattr(argument, "__dlpack_device__") and argument.__dlpack_device__()[0] not in _HOST_DEVICES
 
 
+def _unlinked(arguments: tuple[Any, ...]) -> None:
+    """Takes no arguments, so that the first call links a script."""
+
+
+class Kit(NamedTuple):
+    """The loaded code that the programs of one build share. `artifacts` has the kernels and the `libraries`."""
+
+    labels: Mapping[str, str]
+    artifacts: Mapping[str, Artifact]
+    libraries: tuple[str, ...]
+    link: Linker
+
+
+Origin = tuple[Graph, Sequence["Step"]]
+
+
 class Program:
     """Takes its inputs by position or name, and returns a tuple of new arrays.
 
     It writes in place to the inputs that its graph assigns, and to no others. Any thread may call it.
     """
 
-    def __init__(self, path: Path, graph: Graph, steps: Sequence[Step], link: Linker) -> None:
-        self._path, self._graph, self._steps, self._link = path, graph, steps, link
+    def __init__(
+        self,
+        path: Path,
+        outline: Outline | Callable[[], Outline],
+        kit: Kit,
+        origin: Callable[[], Origin] | None = None,
+    ) -> None:
+        """It runs from the outline alone. `origin` gives what that was made from, for those who check programs."""
+        self._path, self._stated, self._kit, self._find_origin = path, outline, kit, origin
         self._executables: dict[tuple[tuple[int, ...], ...], Executable] = {}
-        self._dynamic = bool(dimension_names(graph))
-        self._latest: Executable = (lambda arguments: None) if self._dynamic else self._linked({})
+        self._latest: Executable = _unlinked
+
+    @staticmethod
+    def _of(path: Path, graph: Graph, steps: Sequence[Step], kit: Kit) -> Program:
+        flat = kit.labels.get("generator", "").startswith("c ")
+        return Program(path, partial(outline_of, graph, steps, flat), kit, lambda: (graph, steps))
 
     def __call__(self, /, *arguments: Any, **named: Any) -> tuple[Array, ...]:
         if named:
@@ -41,17 +74,40 @@ class Program:
         return self._call_with_care(arguments) if results is None else results
 
     def __repr__(self) -> str:
-        inputs = ", ".join(f"{tensor.name}: {tensor}" for tensor in self._graph.inputs)
-        return f"<Program {self._path.name}({inputs}) -> {', '.join(map(str, self._graph.outputs))}>"
+        inputs = ", ".join(f"{tensor.name}: {tensor}" for tensor in self._outline.inputs)
+        return f"<Program {self._path.name}({inputs}) -> {', '.join(map(str, self._outline.outputs))}>"
 
-    def _linked(self, dimensions: dict[str, int]) -> Executable:
-        return self._link(write_script(self._graph, self._steps, dimensions))
+    @cached_property
+    def _outline(self) -> Outline:
+        return self._stated if isinstance(self._stated, Outline) else self._stated()
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return [tensor.name for tensor in self._outline.inputs]
+
+    @cached_property
+    def _updates(self) -> list[Tensor]:
+        return [self._outline.inputs[slot] for slot in sorted(self._outline.assigned)]
+
+    @cached_property
+    def _origin(self) -> Origin:
+        if self._find_origin is None:
+            raise self._refusal("a bundle does not hold the graph")
+        return self._find_origin()
+
+    @property
+    def _graph(self) -> Graph:
+        return self._origin[0]
+
+    @property
+    def _steps(self) -> Sequence[Step]:
+        return self._origin[1]
 
     def _refusal(self, reason: str) -> UsageError:
         return UsageError(f"{self._path}: {reason}")
 
     def _in_order(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
-        names = [tensor.name for tensor in self._graph.inputs]
+        names = self._names
         rest = names[len(arguments) :]
         if extra := named.keys() - set(rest):
             name = min(extra)
@@ -64,7 +120,7 @@ class Program:
 
     def _call_with_care(self, arguments: tuple[Any, ...]) -> tuple[Array, ...]:
         """For arguments that the last executable would not take: say what is wrong, or make them fit."""
-        inputs, updates = self._graph.inputs, self._graph.updates
+        inputs, updates = self._outline.inputs, self._updates
         if len(arguments) != len(inputs):
             names = ", ".join(tensor.name for tensor in inputs)
             raise self._refusal(f"the program takes {len(inputs)} input(s) ({names}), not {len(arguments)}")
@@ -91,14 +147,14 @@ class Program:
     def _call_on_device(self, arguments: tuple[Any, ...]) -> tuple[Array, ...]:
         """Device arrays go to the backend as they are; it returns arrays of their kind."""
         passed = []
-        for tensor, argument in zip(self._graph.inputs, arguments, strict=True):
+        for tensor, argument in zip(self._outline.inputs, arguments, strict=True):
             if not _is_on_device(argument):
                 argument = self._array(tensor, argument)
-                argument = argument if tensor in self._graph.updates else argument.copy("C")
+                argument = argument if tensor in self._updates else argument.copy("C")
             passed.append(argument)
         results = self._executable(tuple([tuple(argument.shape) for argument in passed]))(tuple(passed))
         if results is None:
-            name = next(x.name for x, given in zip(self._graph.inputs, passed, strict=True) if _is_on_device(given))
+            name = next(x.name for x, given in zip(self._outline.inputs, passed, strict=True) if _is_on_device(given))
             raise self._refusal(
                 f"input {name!r} is a device array, which takes a cuda target on an NVIDIA GPU, "
                 "and that any assigned NumPy input beside it be dense and overlap no other"
@@ -106,7 +162,7 @@ class Program:
         return results
 
     def _array(self, tensor: Tensor, argument: Any) -> Array:
-        if tensor in self._graph.updates and not (isinstance(argument, np.ndarray) and argument.flags.writeable):
+        if tensor in self._updates and not (isinstance(argument, np.ndarray) and argument.flags.writeable):
             what = "read-only" if isinstance(argument, np.ndarray) else f"a {type(argument).__name__}"
             raise self._refusal(
                 f"input {tensor.name!r} is assigned, so it must be a writable NumPy array, but is {what}"
@@ -115,18 +171,18 @@ class Program:
             array = np.asarray(argument)
         except (ValueError, TypeError, RuntimeError) as error:
             raise self._refusal(f"input {tensor.name!r} cannot be read as an array: {error}") from None
-        if array.dtype != tensor.dtype:
+        if array.dtype != numpy_dtype(tensor.dtype):
             raise self._refusal(f"input {tensor.name!r} has dtype {array.dtype}, not {tensor.dtype}")
         return array
 
     def _executable(self, shapes: tuple[tuple[int, ...], ...]) -> Executable:
         if (executable := self._executables.get(shapes)) is None:
             try:
-                dimensions = bind_dimensions(self._graph, shapes)
+                dimensions = self._outline.dimensions(shapes)
             except InputError as error:
                 raise self._refusal(str(error)) from None
             if len(self._executables) >= _MOST_SHAPES:
                 self._executables.clear()
-            executable = self._executables[shapes] = self._linked(dimensions) if self._dynamic else self._latest
+            executable = self._executables[shapes] = self._kit.link(write_script(self._outline, dimensions))
         self._latest = executable
         return executable

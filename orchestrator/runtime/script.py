@@ -1,63 +1,48 @@
-"""Gives every tensor of a plan its memory, for one set of sizes."""
-
-from collections.abc import Sequence
+"""Gives every tensor of an outline its memory, for one set of sizes."""
 
 import numpy as np
 
-from kernelyard.backends.base import Launch, Script, Slot
+from kernelyard.backends.base import Script, Slot
 from kernelyard.backends.ir.dimensions import shape_at
-from kernelyard.backends.ir.dtypes import ITEMSIZE
-from kernelyard.backends.ir.graph import Graph, Tensor
+from kernelyard.backends.ir.dtypes import numpy_dtype
+from kernelyard.backends.ir.graph import Tensor
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.sizes import resolve
-from kernelyard.orchestrator.build.plan import Step
 from kernelyard.orchestrator.runtime.arena import pack
+from kernelyard.orchestrator.runtime.outline import Outline
 
 
-def write_script(graph: Graph, steps: Sequence[Step], dimensions: dict[str, int]) -> Script:
-    """An update goes straight to its input if nothing still needs the old value, and is otherwise copied there last."""
+def write_script(outline: Outline, dimensions: dict[str, int]) -> Script:
+    """The script for these dimensions."""
 
-    def size_of(tensor: Tensor) -> int:
-        return resolve(tensor.size, dimensions) * ITEMSIZE[tensor.dtype]
+    def slot(tensor: Tensor) -> Slot:
+        numpy_dtype(tensor.dtype)  # so that a backend can name it to NumPy
+        return Slot(tensor.dtype, shape_at(tensor, dimensions))
 
-    def output(tensor: Tensor) -> Slot | Array:
-        shape = shape_at(tensor, dimensions)
-        return (
-            np.broadcast_to(np.zeros((), tensor.dtype), shape)
-            if tensor in graph.placeholders
-            else Slot(tensor.dtype, shape)
-        )
+    def output(place: int, tensor: Tensor) -> Slot | Array:
+        if place not in outline.placeholders:
+            return slot(tensor)
+        return np.broadcast_to(np.zeros((), numpy_dtype(tensor.dtype)), shape_at(tensor, dimensions))
 
-    last_use = {tensor: number for number, step in enumerate(steps) for tensor in step.binding.buffers}
-    constants = {tensor: tensor.value for tensor in last_use if tensor.value is not None}
-    slots = {tensor: slot for slot, tensor in enumerate((*graph.inputs, *graph.outputs, *constants))}
-    first_temporary = len(slots)
-    copied = {}
-    for old, new in graph.updates.items():
-        if (made := last_use.get(new)) is None:
-            continue  # it is empty
-        if last_use.get(old, 0) <= made and steps[made].binding.can_overwrite(steps[made].kernel, new, old):
-            slots[new] = slots[old]
-        else:
-            copied[old], last_use[new] = new, len(steps)
-    temporaries = {tensor: size_of(tensor) for tensor in last_use if tensor not in slots}
-    slots |= {tensor: slot for slot, tensor in enumerate(temporaries, first_temporary)}
-    offsets, arena = pack([(step.binding.buffers, step.node.device) for step in steps], temporaries, last_use)
+    def dense(constant: Tensor) -> Array:
+        assert constant.value is not None
+        value = constant.value
+        return np.require(value if value.ndim else np.broadcast_to(value, shape_at(constant, dimensions)), None, "C")
+
+    first = len(outline.inputs) + len(outline.outputs) + len(outline.constants)
+    sizes = {number: resolve(size, dimensions) for number, size in enumerate(outline.temporaries, first)}
+    last_use = {used: number for number, launch in enumerate(outline.launches) for used in launch.slots}
+    last_use |= {source: len(outline.launches) for _, source, _ in outline.copies}
+    offsets, arena = pack([(launch.slots, launch.device) for launch in outline.launches], sizes, last_use)
     return Script(
         dimensions=dimensions,
-        inputs=tuple([Slot(tensor.dtype, shape_at(tensor, dimensions)) for tensor in graph.inputs]),
-        assigned=frozenset(slots[old] for old in graph.updates),
-        outputs=tuple(map(output, graph.outputs)),
-        constants=tuple(
-            np.require(np.broadcast_to(value, shape_at(x, dimensions)), requirements="C")
-            for x, value in constants.items()
-        ),
-        temporaries=tuple(offsets[tensor] for tensor in temporaries),
+        inputs=tuple(map(slot, outline.inputs)),
+        assigned=outline.assigned,
+        outputs=tuple(output(*it) for it in enumerate(outline.outputs)),
+        constants=tuple(map(dense, outline.constants)),
+        temporaries=tuple(offsets[number] for number in sizes),
         arena=arena,
-        launches=tuple(
-            Launch(step.kernel, tuple([slots[x] for x in step.binding.buffers]), step.binding.nests, step.node.device)
-            for step in steps
-        ),
-        copies=tuple((slots[old], slots[new], size_of(new)) for old, new in copied.items()),
-        shares=graph.shares,
+        launches=outline.launches,
+        copies=tuple((to, source, resolve(size, dimensions)) for to, source, size in outline.copies),
+        shares=outline.shares,
     )

@@ -8,11 +8,12 @@ if TYPE_CHECKING:
     from kernelyard.backends.errors import KernelyardError
     from kernelyard.orchestrator.api import build
     from kernelyard.orchestrator.build.result import BuildError
+    from kernelyard.orchestrator.bundles.read import load
     from kernelyard.orchestrator.importers.builder import Graph
     from kernelyard.orchestrator.report.statistics import stats
     from kernelyard.orchestrator.vocabulary.expanders import expander
 
-__all__ = ["BuildError", "Graph", "KernelyardError", "akg", "build", "expander", "stats"]
+__all__ = ["BuildError", "Graph", "KernelyardError", "akg", "build", "expander", "load", "stats"]
 
 # Imported on first use, so that a worker, which needs only a backend, starts quickly and stays small.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "KernelyardError": "backends.errors",
     "build": "orchestrator.api",
     "expander": "orchestrator.vocabulary.expanders",
+    "load": "orchestrator.bundles.read",
     "stats": "orchestrator.report.statistics",
 }
 

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from kernelyard.backends.errors import UsageError
-from kernelyard.orchestrator.config import Options, load_options
+from kernelyard.orchestrator.config import OPTIONS, Options, load_options
 
 ROOT = Path(__file__).parents[2]
 
@@ -60,4 +60,4 @@ def test_the_example_configurations_load(name: str) -> None:
 
 def test_every_option_is_documented() -> None:
     page = (ROOT / "docs/configuration.md").read_text()
-    assert [name for name in Options.model_fields if f"| `{name}` |" not in page] == []
+    assert [name for name in OPTIONS if f"| `{name}` |" not in page] == []

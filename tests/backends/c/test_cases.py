@@ -72,7 +72,7 @@ def _run_fenced(program, at_end):
     with pytest.MonkeyPatch.context() as patch:
         # The linker takes the outputs' allocator from here.
         patch.setattr(load.np, "empty", lambda shape, dtype: _fenced(shape, dtype, at_end))
-        results = Program(program._path, graph, program._steps, program._link)(*fenced)
+        results = Program(program._path, program._outline, program._kit)(*fenced)
     assert all(result.base is not None for result in results)
 
 

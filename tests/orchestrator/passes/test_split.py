@@ -16,7 +16,7 @@ from kernelyard.orchestrator.build.plan import Plan
 from kernelyard.orchestrator.importers import graph_json
 from kernelyard.orchestrator.importers.files import Source
 from kernelyard.orchestrator.passes.split import partition, split
-from kernelyard.orchestrator.runtime.program import Program
+from kernelyard.orchestrator.runtime.program import Kit, Program
 
 DOCUMENTS = {f"random_{seed}": random_graph(seed) for seed in range(1000, 1060)}
 DOCUMENTS |= {
@@ -98,7 +98,8 @@ def programs(request):
     assert request.param < 1 or all(kernel.basic for kernel in kernels)
     units = [*kernels, *{library for kernel in kernels for library in backend.libraries(kernel)}]
     link = backend.load(dict(zip((unit.name for unit in units), backend.compile(units, LIMITS), strict=True)), 2)
-    return {str(it.path): Program(it.path, it.graph, plan.steps[number], link) for number, it in enumerate(sources)}
+    kit = Kit({}, {}, (), link)
+    return {str(it.path): Program._of(it.path, it.graph, plan.steps[n], kit) for n, it in enumerate(sources)}
 
 
 def _compile(backend, kernel):

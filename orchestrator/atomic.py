@@ -1,0 +1,37 @@
+"""Files that appear whole or not at all."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from kernelyard.backends.errors import KernelyardError, UsageError
+
+
+def writable(path: Path) -> Path:
+    """The file that a path leads to, if it can be replaced. A rename would replace a link or a device itself."""
+    real = os.path.realpath(path)
+    # Unlike Path's, these do not raise.
+    if not (os.path.isfile(real) if os.path.exists(real) else os.path.isdir(Path(real).parent)):  # noqa: PTH110, PTH112, PTH113
+        raise UsageError(f"cannot write {path}: it is not a plain file in a folder that exists")
+    return Path(real)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file, which takes the path's place if the block ends well. Whoever has the old one mapped keeps it."""
+    real = writable(path)
+    scratch = real.with_name(f".kernelyard-{os.urandom(8).hex()}")
+    try:
+        with scratch.open("xb") as file:
+            try:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+                scratch.replace(real)
+            except BaseException:
+                scratch.unlink(missing_ok=True)
+                raise
+    except OSError as error:
+        raise KernelyardError(f"cannot write {path}: {error.strerror}") from None

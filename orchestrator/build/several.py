@@ -1,0 +1,49 @@
+"""Builds the same inputs for each of several targets, and writes them as a bundle."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kernelyard.backends.errors import UsageError
+from kernelyard.orchestrator.atomic import writable
+from kernelyard.orchestrator.build.pipeline import build_paths
+from kernelyard.orchestrator.build.result import BuildResult, Summary
+from kernelyard.orchestrator.config import Options
+
+if TYPE_CHECKING:
+    from kernelyard.orchestrator.build.driver import Progress
+    from kernelyard.orchestrator.front import Input
+
+_SUMMED = ("unique", "hits", "compiled", "failed", "splits", "iterations")
+
+
+def build_targets(
+    inputs: Sequence[Input], options: Options, output: Path | None, progress: Progress = lambda done, total: None
+) -> BuildResult:
+    """The programs are those of the first target. No bundle is written unless every input builds for every target."""
+    if output and writable(output) in [it.resolve() for it in inputs if isinstance(it, Path)]:
+        raise UsageError(f"the bundle {output} would replace one of its own inputs")
+    targets = dict.fromkeys(target.strip() for target in options.target.split(","))
+    results = [build_paths(inputs, replace(options, target=target), progress) for target in targets]
+    summary = _merged([result.summary for result in results])
+    if output and not summary.errors:
+        from kernelyard.orchestrator.bundles.write import write_bundle
+
+        builds = [[program for program in result.programs if program] for result in results]
+        # Two spellings may mean one target.
+        write_bundle(output, list({str(it[0]._kit.labels) if it else "": it for it in builds}.values()))
+    return BuildResult(summary, results[0].programs)
+
+
+def _merged(summaries: Sequence[Summary]) -> Summary:
+    errors = {(error["path"], error["message"]): error for summary in summaries[1:] for error in summary.errors}
+    return replace(
+        summaries[0],
+        executor=max(summary.executor for summary in summaries),
+        hosts=max(summary.hosts for summary in summaries),
+        errors=[*summaries[0].errors, *(error for error in errors.values() if error not in summaries[0].errors)],
+        **{count: sum(getattr(summary, count) for summary in summaries) for count in _SUMMED},
+    )

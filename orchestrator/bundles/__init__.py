@@ -1,0 +1,1 @@
+"""Plans, kernels and weights in one file, which runs with no compiler and no cache."""

@@ -1,0 +1,149 @@
+"""`kernelyard run`: a model or a bundle on the arrays of an .npz file."""
+
+import json
+import re
+import statistics
+import time
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from kernelyard.backends.errors import InputError, UsageError
+from kernelyard.backends.ir.dtypes import numpy_dtype
+from kernelyard.backends.ir.graph import Tensor
+from kernelyard.backends.ir.meanings import Array
+from kernelyard.orchestrator.atomic import replacing, writable
+from kernelyard.orchestrator.build.pipeline import build_paths
+from kernelyard.orchestrator.build.result import BuildError
+from kernelyard.orchestrator.bundles.container import is_bundle
+from kernelyard.orchestrator.bundles.read import read_bundle
+from kernelyard.orchestrator.cli.flags import BUILD_FLAGS, Json, with_options
+from kernelyard.orchestrator.cli.terminal import printable, progress_bar
+from kernelyard.orchestrator.config import Options
+from kernelyard.orchestrator.runtime.program import Program
+
+_UNREADABLE = (ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error)
+
+
+@with_options(*(flag for flag in BUILD_FLAGS if flag != "target"))
+def run(
+    options: Options,
+    model: Annotated[Path, typer.Argument(metavar="MODEL", readable=False, help="A bundle, or any input of `build`.")],
+    inputs: Annotated[
+        Path | None, typer.Option(metavar="FILE", readable=False, help="An .npz file with an array for each input.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the results to an .npz file.")
+    ] = None,
+    repeat: Annotated[int, typer.Option(min=0, metavar="N", help="Timed calls after the first.")] = 10,
+    program: Annotated[str | None, typer.Option(metavar="NAME", help="Which program: its name or position.")] = None,
+    target: Annotated[
+        str | None,
+        typer.Option("--target", metavar="TARGET", help="Default: cpu, or a bundle's best here."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Run a model or a bundle, and time it."""
+    if output:
+        writable(output)
+    arrays = _read_arrays(inputs) if inputs else {}
+    start = time.perf_counter()
+    chosen = _choose(model, _programs(model, target, options), program)
+    outline, ready = chosen._outline, time.perf_counter() - start
+    arguments = _arguments(outline.inputs, arrays, inputs)
+    start = time.perf_counter()
+    returned = chosen(*arguments)
+    first = time.perf_counter() - start
+    named = [(x.name, array) for x, array in zip(outline.outputs, returned, strict=True)]
+    results = _by_key([*named, *((outline.inputs[n].name, arguments[n].copy()) for n in sorted(outline.assigned))])
+    if output:
+        _write_arrays(output, results)
+    times = [_timed(chosen, arguments) for _ in range(repeat)] or [first]
+    seconds = {"ready": ready, "first": first, "best": min(times), "median": statistics.median(times)}
+    target = chosen._kit.labels.get("target")
+    if as_json:
+        described = [{"name": key, "dtype": x.dtype.name, "shape": x.shape} for key, x in results.items()]
+        print(json.dumps({"target": target, "outputs": described, "repeat": repeat, "seconds": seconds}))
+        return
+    for key, array in results.items():
+        print(f"{key}: {array.dtype.name}{list(array.shape)}")
+    print(printable(f"{target}: " + ", ".join(f"{what} {value * 1e3:.3f} ms" for what, value in seconds.items())))
+
+
+def _timed(program: Program, arguments: Sequence[Array]) -> float:
+    start = time.perf_counter()
+    program(*arguments)
+    return time.perf_counter() - start
+
+
+def _programs(model: Path, target: str | None, options: Options) -> Sequence[Program]:
+    if is_bundle(model):
+        return read_bundle(model, target, options.threads).programs
+    with progress_bar("building") as progress:
+        result = build_paths([model], replace(options, target=target or options.target), progress)
+    if result.summary.errors:
+        raise BuildError(result)
+    return [program for program in result.programs if program]
+
+
+def _choose(model: Path, programs: Sequence[Program], wanted: str | None) -> Program:
+    found = [it for place, it in enumerate(programs) if wanted in (None, str(place), it._path.name, it._path.stem)]
+    if len(found) != 1:
+        names = ", ".join(f"{place} ({it._path.name})" for place, it in enumerate(programs[:20]))
+        raise UsageError(f"{model} has {len(programs)} program(s), so --program must name one of: {names}")
+    return found[0]
+
+
+def _read_arrays(path: Path) -> dict[str, Array]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {
+                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
+                for name in archive.namelist()
+            }
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror or error}") from None
+    except _UNREADABLE as error:
+        raise InputError(f"{path} is not an .npz file of numbers ({error}); write it with numpy.savez") from None
+
+
+def _arguments(wanted: Sequence[Tensor], arrays: dict[str, Array], path: Path | None) -> list[Array]:
+    """By name or, as `numpy.savez` numbers those that have none, by position."""
+    keys = [x.name if x.name in arrays else f"arr_{place}" for place, x in enumerate(wanted)]
+    if set(keys) != arrays.keys():
+        taken = ", ".join(f"{x.name}: {x}" for x in wanted) or "no input"
+        given = f"{path} has {', '.join(arrays) or 'no array'}" if path else "no --inputs are given"
+        raise UsageError(f"the program takes {taken}, but {given}")
+    return [_as_stored(x, arrays[key]) for x, key in zip(wanted, keys, strict=True)]
+
+
+def _as_stored(tensor: Tensor, array: Array) -> Array:
+    """NumPy stores bfloat16 as two plain bytes, and keeps an array's order of axes and of bytes."""
+    if tensor.dtype == "bfloat16" and array.dtype == "V2":
+        array = array.view(numpy_dtype(tensor.dtype))
+    return np.require(array, None if array.dtype.isnative else array.dtype.newbyteorder("="), "C")
+
+
+def _by_key(results: Sequence[tuple[str, Array]]) -> dict[str, Array]:
+    """Keys become the names of an archive's files, so they lead to no folder."""
+    keyed: dict[str, Array] = {}
+    for name, array in results:
+        key = re.sub(r"[^\w.:-]", "_", name)[:200]
+        while key in keyed:
+            key += "_"
+        keyed[key] = array
+    return keyed
+
+
+def _write_arrays(path: Path, arrays: dict[str, Array]) -> None:
+    # numpy.savez would take an output called "file" for its own argument.
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for key, array in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
