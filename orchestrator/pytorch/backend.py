@@ -1,0 +1,99 @@
+"""The entry point that `torch.compile` finds. AOTAutograd turns dynamo's graph into graphs of aten ops for it."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._dynamo.utils import flatten_graph_inputs
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import GraphModule
+
+from kernelyard.backends.errors import UsageError
+from kernelyard.orchestrator.build.pipeline import build_paths
+from kernelyard.orchestrator.build.result import BuildError
+from kernelyard.orchestrator.config import Options, load_options
+from kernelyard.orchestrator.importers.files import Source
+from kernelyard.orchestrator.pytorch.decompositions import decompositions
+from kernelyard.orchestrator.pytorch.pieces import cut
+from kernelyard.orchestrator.pytorch.stitching import Boxed, stitch
+from kernelyard.orchestrator.pytorch.tally import Report, record
+from kernelyard.orchestrator.pytorch.translation import Role, Translation
+
+logger = logging.getLogger("kernelyard.pytorch")
+
+
+def backend(
+    module: GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    """`options` are the keywords of `kernelyard.build`. `mode` names presets of Inductor's, and is ignored."""
+    if any(isinstance(x, list | tuple | dict) for x in inputs):
+        flattened: Callable[..., Any] = flatten_graph_inputs(module, inputs, partial(backend, options=options))
+        return flattened
+    chosen = load_options(**options or {})
+    compiled: Callable[..., Any] = aot_module_simplified(
+        module,
+        inputs,
+        fw_compiler=partial(_compile, options=chosen, kind="forward"),
+        bw_compiler=torch.compiler.disable(partial(_compile, options=chosen, kind="backward")),
+        partition_fn=min_cut_rematerialization_partition,
+        decompositions=decompositions(),
+        keep_inference_input_mutations=True,
+    )
+    return compiled
+
+
+def _compile(module: GraphModule, inputs: Sequence[Any], *, options: Options, kind: str) -> Any:
+    translation = Translation(module.graph, _device(module))
+    try:
+        function, counts = _built(module, translation, _for_device(options, translation.device), kind)
+    except Exception as error:
+        if isinstance(error, UsageError) or options.strict or options.fail_on_miss:
+            raise
+        logger.warning("a %s graph runs wholly in PyTorch, as it could not be built: %s", kind, error)
+        ours = [node for node in translation.checks if translation.roles[node] is Role.OURS]
+        fallbacks = translation.fallbacks + Counter(str(node.target).removesuffix(".default") for node in ours)
+        function, counts = (lambda arguments: module.forward(*arguments)), Report(graphs=1, fallbacks=fallbacks)
+    record(counts)
+    left = ", ".join(f"{name} x{count}" for name, count in counts.fallbacks.most_common()) or "nothing"
+    logger.info("%s graph: %d op(s) in %d program(s); left to PyTorch: %s", kind, counts.lowered, counts.programs, left)
+    # Autograd may call a backward graph from a frame that dynamo is watching.
+    boxed: Any = torch.compiler.disable(function) if kind == "backward" else partial(function)
+    boxed._boxed_call = True
+    return boxed
+
+
+def _built(module: GraphModule, translation: Translation, options: Options, kind: str) -> tuple[Boxed, Report]:
+    pieces = cut(translation)
+    programs: Sequence[Any] = ()
+    hits = compiled = 0
+    if pieces:
+        result = build_paths([Source(Path(f"{kind}_{it.stage // 2}"), it.graph) for it in pieces], options)
+        if result.summary.errors:
+            raise BuildError(result)
+        programs, hits, compiled = result.programs, result.summary.hits, result.summary.compiled
+    function = stitch(module, translation, list(zip(pieces, programs, strict=True)), guarded=kind == "forward")
+    return function, Report(1, len(pieces), translation.lowered, translation.fallbacks, hits, compiled)
+
+
+def _device(module: GraphModule) -> torch.device:
+    """The first GPU that the graph uses, or else the CPU. Ops on any other device are left to PyTorch."""
+    fakes = (node.meta.get("val") for node in module.graph.nodes)
+    gpus = (x.device for x in fakes if isinstance(x, torch.Tensor) and x.is_cuda and not torch.version.hip)
+    return next(gpus, torch.device("cpu"))
+
+
+def _for_device(options: Options, device: torch.device) -> Options:
+    """A target that is stated holds only for tensors that it can run on. Threads follow PyTorch's unless stated."""
+    target = options.target
+    on_host = target == "cuda:interpreter" or target.partition(":")[0] not in ("cuda", "hip")
+    if device.type == "cpu" and not on_host:
+        target = "cpu"
+    elif device.type == "cuda" and (on_host or not target.startswith("cuda:")):
+        target = "cuda:{}{}".format(*torch.cuda.get_device_capability(device))
+    threads = options.threads if "threads" in options.model_fields_set else torch.get_num_threads()
+    return options.model_copy(update={"target": target, "threads": threads})

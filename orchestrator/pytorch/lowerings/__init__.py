@@ -1,0 +1,16 @@
+"""The lowerings of aten ops. Importing this fills their table."""
+
+from kernelyard.orchestrator.pytorch.lowerings import (  # noqa: F401
+    activations,
+    arithmetic,
+    creation,
+    indexing,
+    normalisation,
+    pooling,
+    products,
+    reductions,
+    views,
+)
+from kernelyard.orchestrator.pytorch.writer import LOWERINGS
+
+__all__ = ["LOWERINGS"]

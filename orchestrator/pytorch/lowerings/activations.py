@@ -1,0 +1,45 @@
+"""Activation functions, and their gradients."""
+
+from typing import Any
+
+from kernelyard.orchestrator.pytorch.lowerings.arithmetic import clamp, log1p, pointwise
+from kernelyard.orchestrator.pytorch.writer import AtenWriter
+from kernelyard.orchestrator.vocabulary.expression import Value
+
+
+def _softplus(g: AtenWriter, x: Value, beta: Any = 1, threshold: Any = 20) -> Any:
+    return g.select(x * beta > threshold, x, log1p(g, g.Exp(x * beta)) / beta)
+
+
+def _elu(g: AtenWriter, x: Value, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Any:
+    return g.select(x > 0, x, g.Expm1(x * input_scale) * alpha) * scale
+
+
+def _hardtanh_backward(g: AtenWriter, dy: Value, x: Value, low: Value, high: Value) -> Any:
+    return g.select(g.LogicalOr(x <= low, x >= high), 0, dy)
+
+
+pointwise(
+    {
+        "relu": lambda g, x: g.ReLU(x),
+        "threshold": lambda g, x, threshold, value: g.select(x <= threshold, value, x),
+        "threshold_backward": lambda g, dy, x, threshold: g.select(x <= threshold, 0, dy),
+        "leaky_relu": lambda g, x, slope=0.01: g.select(x > 0, x, x * slope),
+        "leaky_relu_backward": lambda g, dy, x, slope, is_result: g.select(x > 0, dy, dy * slope),
+        "hardtanh": lambda g, x, low=-1, high=1: clamp(g, x, low, high),
+        "hardtanh_backward": _hardtanh_backward,
+        "hardsigmoid": lambda g, x: clamp(g, x + 3, 0, 6) / 6,
+        "hardswish": lambda g, x: x * clamp(g, x + 3, 0, 6) / 6,
+        "sigmoid": lambda g, x: g.Sigmoid(x),
+        "sigmoid_backward": lambda g, dy, y: g.SigmoidGrad(y, dy),
+        "tanh_backward": lambda g, dy, y: dy * (1 - y * y),
+        "silu": lambda g, x: g.SiLU(x),
+        "silu_backward": lambda g, dy, x: g.SiLUGrad(dy, x),
+        "gelu": lambda g, x, approximate="none": g.GeLU(x, approximate=approximate),
+        "gelu_backward": lambda g, dy, x, approximate="none": g.GeLUGrad(dy, x, approximate=approximate),
+        "elu": _elu,
+        "softplus": _softplus,
+        "mish": lambda g, x: x * g.Tanh(log1p(g, g.Exp(x))),
+        "native_dropout_backward": lambda g, dy, mask, scale: dy * mask * scale,
+    }
+)

@@ -1,0 +1,206 @@
+"""Arithmetic, comparisons and logic, with eager's type promotion."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+
+from kernelyard.backends.ir.dtypes import FLOATS
+from kernelyard.orchestrator.pytorch.metadata import DTYPES, require
+from kernelyard.orchestrator.pytorch.writer import (
+    AtenWriter,
+    lowers,
+)
+from kernelyard.orchestrator.vocabulary.expression import Value
+
+
+def pointwise(formulas: dict[str, Callable[..., Any]]) -> None:
+    """Register formulas whose positional arguments are all promoted to the result's dtype."""
+
+    def lowering(formula: Callable[..., Any], g: AtenWriter, *operands: Any, **keywords: Any) -> Any:
+        return formula(g, *(None if x is None else g.operand(x) for x in operands), **keywords)
+
+    for names, formula in formulas.items():
+        lowers(names)(partial(lowering, formula))
+
+
+def _same(name: str) -> Callable[..., Any]:
+    return lambda g, *operands: g.op(name, *operands)
+
+
+def _rounding(formula: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda g, x: formula(g, x) if x.dtype in FLOATS else x
+
+
+def _truncated(g: AtenWriter, x: Value) -> Any:
+    return g.select(x < 0, -g.Floor(-x), g.Floor(x))
+
+
+def log1p(g: AtenWriter, x: Value) -> Any:
+    """The quotient makes up for what was lost in adding 1."""
+    near = x + 1
+    return g.select(near == 1, x, g.Log(near) * g.select(g.IsInf(x), 1, x / (near - 1)))
+
+
+def _sinh(g: AtenWriter, x: Value) -> Any:
+    """Through half of x, as exp(x) overflows before the result does."""
+    half = g.Expm1(g.Abs(x) * 0.5)
+    size = (half + half / (half + 1)) * 0.5 * (half + 1 + 1 / (half + 1))
+    return g.select(g.IsInf(half), x * math.inf, g.select(x < 0, -size, size))
+
+
+def _cosh(g: AtenWriter, x: Value) -> Any:
+    half = g.Exp(g.Abs(x) * 0.5)
+    return half * 0.5 * half + 0.5 / (half * half)
+
+
+def scaled(g: AtenWriter, x: Value, factor: Any) -> Any:
+    return x if isinstance(factor, int | float) and factor == 1 else x * g.cast(factor, x.dtype)
+
+
+def clamp(g: AtenWriter, x: Value, low: Any = None, high: Any = None) -> Any:
+    x = x if low is None else g.Maximum(x, low)
+    return x if high is None else g.Minimum(x, high)
+
+
+def _dividing(name: str, g: AtenWriter, a: Value, b: Value) -> Any:
+    """Our integers give 0 when divided by 0, where eager raises."""
+    constant = b._tensor.value
+    if b.dtype not in FLOATS and (constant is None or not constant.all()):
+        g.check(b == 0, RuntimeError, "ZeroDivisionError")
+    return g.op(name, a, b)
+
+
+def _divide(g: AtenWriter, a: Value, b: Value, rounding_mode: str | None = None) -> Any:
+    quotient = _dividing("FloorDiv" if rounding_mode == "floor" else "Div", g, a, b)
+    if rounding_mode == "trunc" and a.dtype in FLOATS:
+        return _truncated(g, g.operand(g.cast(quotient, g.dtype)))
+    return quotient
+
+
+def _sign(g: AtenWriter, x: Value) -> Any:
+    return g.cast(x > 0, x.dtype) - g.cast(x < 0, x.dtype)
+
+
+_ALIKE = {
+    "abs": "Abs",
+    "acos": "ACos",
+    "acosh": "Acosh",
+    "asin": "Asin",
+    "asinh": "Asinh",
+    "atan2": "Atan2",
+    "cos": "Cos",
+    "erf": "Erf",
+    "exp": "Exp",
+    "expm1": "Expm1",
+    "log": "Log",
+    "maximum": "Maximum",
+    "minimum": "Minimum",
+    "mul.Tensor mul.Scalar": "Mul",
+    "neg": "Neg",
+    "reciprocal": "Reciprocal",
+    "rsqrt": "Rsqrt",
+    "sin": "Sin",
+    "sqrt": "Sqrt",
+    "tanh": "Tanh",
+    "pow.Tensor_Tensor pow.Scalar": "Pow",
+}
+pointwise({names: _same(name) for names, name in _ALIKE.items()})
+pointwise(
+    {
+        "add.Tensor add.Scalar": lambda g, a, b, alpha=1: a + scaled(g, b, alpha),
+        "sub.Tensor sub.Scalar": lambda g, a, b, alpha=1: a - scaled(g, b, alpha),
+        "rsub.Tensor rsub.Scalar": lambda g, a, b, alpha=1: b - scaled(g, a, alpha),
+        "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": _divide,
+        "floor_divide": partial(_dividing, "FloorDiv"),
+        "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": partial(_dividing, "FloorMod"),
+        "fmod.Tensor fmod.Scalar": partial(_dividing, "Mod"),
+        "clamp clamp.Tensor clamp_min clamp_min.Tensor": clamp,
+        "clamp_max clamp_max.Tensor": _same("Minimum"),
+        "floor": _rounding(_same("Floor")),
+        "round": _rounding(_same("Round")),
+        "ceil": _rounding(lambda g, x: -g.Floor(-x)),
+        "trunc": _rounding(_truncated),
+        "sign sgn": _sign,
+        "atan": lambda g, x: g.Atan2(x, 1),
+        "atanh": lambda g, x: (log1p(g, x) - log1p(g, -x)) * 0.5,
+        "tan": lambda g, x: g.Sin(x) / g.Cos(x),
+        "sinh": _sinh,
+        "cosh": _cosh,
+        "exp2": lambda g, x: g.Pow(2, x),
+        "log2": lambda g, x: g.cast(g.Log(g.cast(x, "float64")) / math.log(2), x.dtype),
+        "log10": lambda g, x: g.cast(g.Log(g.cast(x, "float64")) / math.log(10), x.dtype),
+        "log1p": log1p,
+    }
+)
+
+_POWERS: dict[float, Callable[..., Any]] = {
+    0.5: _same("Sqrt"),
+    -0.5: _same("Rsqrt"),
+    -1: _same("Reciprocal"),
+    -2: lambda g, x: 1 / (x * x),
+}
+
+
+@lowers("pow.Tensor_Scalar")
+def power(g: AtenWriter, x: Value, exponent: Any) -> Any:
+    x = g.operand(x)
+    if isinstance(exponent, int | float) and exponent in _POWERS:
+        return _POWERS[exponent](g, x)
+    require(x.dtype in FLOATS or (isinstance(exponent, int) and exponent >= 0), "a negative power of an integer")
+    return g.Pow(x, g.operand(exponent))
+
+
+def _compare(name: str, g: AtenWriter, a: Value, b: Any) -> Any:
+    _, common = elementwise_dtypes(*g.examples, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)
+    return g.op(name, *(g.widen(g.cast(x, DTYPES[common])) for x in (a, b)))
+
+
+def _logical(name: str, g: AtenWriter, *operands: Any) -> Any:
+    return g.op(name, *(g.cast(x, "bool") for x in operands))
+
+
+def _bitwise(name: str, logical: str, g: AtenWriter, a: Any, b: Any) -> Any:
+    return g.op(logical if g.dtype == "bool" else name, g.cast(a, g.dtype), g.cast(b, g.dtype))
+
+
+_ORDERS = {"eq": "Equal", "ne": "NotEqual", "lt": "Less", "le": "LessEqual", "gt": "Greater", "ge": "GreaterEqual"}
+for _aten, _name in _ORDERS.items():
+    lowers(f"{_aten}.Tensor {_aten}.Scalar")(partial(_compare, _name))
+for _aten, _name in {"and": "LogicalAnd", "or": "LogicalOr", "xor": "NotEqual"}.items():
+    lowers(f"logical_{_aten}")(partial(_logical, _name))
+    lowers(f"bitwise_{_aten}.Tensor bitwise_{_aten}.Scalar")(partial(_bitwise, f"Bitwise{_aten.title()}", _name))
+lowers("logical_not")(partial(_logical, "LogicalNot"))
+pointwise(
+    {
+        "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Scalar": _same("ShiftLeft"),
+        "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Scalar": _same("ShiftRight"),
+    }
+)
+
+
+@lowers("bitwise_not")
+def bitwise_not(g: AtenWriter, x: Value) -> Any:
+    return g.LogicalNot(x) if x.dtype == "bool" else -x - 1
+
+
+@lowers("isnan")
+def is_nan(g: AtenWriter, x: Value) -> Any:
+    return g.IsNan(g.cast(x, x.dtype if x.dtype in FLOATS else "float32"))
+
+
+@lowers("isinf")
+def is_inf(g: AtenWriter, x: Value) -> Any:
+    return g.IsInf(g.cast(x, x.dtype if x.dtype in FLOATS else "float32"))
+
+
+@lowers("where.self")
+def where(g: AtenWriter, condition: Value, yes: Any, no: Any) -> Any:
+    return g.select(g.cast(condition, "bool"), g.cast(yes, g.dtype), g.cast(no, g.dtype))
+
+
+@lowers("masked_fill.Scalar masked_fill.Tensor")
+def masked_fill(g: AtenWriter, x: Value, mask: Value, value: Any) -> Any:
+    return where(g, mask, value, x)

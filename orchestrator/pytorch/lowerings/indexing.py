@@ -1,0 +1,127 @@
+"""Lookups and scatters. Where eager raises for an index out of range, each of these adds a check."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kernelyard.backends.ir.sizes import Shape, Size, dense_strides, product
+from kernelyard.orchestrator.pytorch.metadata import require
+from kernelyard.orchestrator.pytorch.writer import AtenWriter, all_axes, lowers, replaced
+from kernelyard.orchestrator.vocabulary.expression import Value
+
+
+def _checked(g: AtenWriter, index: Value, size: Size, error: type[Exception], wraps: bool = False) -> Value:
+    require(index.dtype in ("int32", "int64"), f"an index of {index.dtype}")
+    index, limit = g.cast(index, "int64"), g.cast(size, "int64")
+    index = g.select(index < 0, index + limit, index) if wraps else index
+    g.check(g.LogicalOr(index < 0, index >= limit), error, "index out of range in self")
+    return index
+
+
+@lowers("embedding")
+def embedding(g: AtenWriter, table: Value, index: Value, *_: Any) -> Any:
+    return g.primitive("Gather", table, _checked(g, index, table.shape[0], IndexError), axis=0)
+
+
+@lowers("index_select")
+def index_select(g: AtenWriter, x: Value, dim: int, index: Value) -> Any:
+    axis = dim % len(x.shape)
+    return g.primitive("Gather", x, _checked(g, index, x.shape[axis], RuntimeError if axis else IndexError), axis=axis)
+
+
+def _flat_places(g: AtenWriter, shape: Shape, dim: int, index: Value) -> Value:
+    """Where in a tensor of this shape each element of `gather` or `scatter` lies."""
+    axis, strides = dim % len(shape), dense_strides(shape)
+    picked = _checked(g, index, shape[axis], RuntimeError) * g.cast(strides[axis], "int64")
+    return picked + g.position(index.shape, replaced(strides, axis, 0))
+
+
+@lowers("gather")
+def gather(g: AtenWriter, x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Any:
+    return g.primitive("Gather", g.reshape(x, [product(x.shape)]), _flat_places(g, x.shape, dim, index), axis=0)
+
+
+def _rows_added(g: AtenWriter, rows: Value, places: Value, count: Size) -> Value:
+    """`count` rows of zeros, to which each of `rows` is added at its place, if that is in range."""
+    require(rows.dtype != "bool", "a sum of bool")
+    number, width = product(places.shape), product(rows.shape[len(places.shape) :])
+    return g.primitive(
+        "SegmentSum", g.reshape(g.widen(rows), (number, width)), g.reshape(places, [number]), count=count
+    )
+
+
+def added_at(g: AtenWriter, terms: Value, places: Value, shape: Shape) -> Value:
+    """Zeros of this shape, to which each term is added at its flat place."""
+    return g.reshape(_rows_added(g, terms, places, product(shape)), shape)
+
+
+@lowers("scatter_add")
+def scatter_add(g: AtenWriter, x: Value, dim: int, index: Value, source: Value) -> Any:
+    terms = source if source.shape == index.shape else g.window(source, index.shape, dense_strides(source.shape))
+    return g.widen(x) + added_at(g, terms, _flat_places(g, x.shape, dim, index), x.shape)
+
+
+@lowers("scatter.value")
+def scatter_value(g: AtenWriter, x: Value, dim: int, index: Value, value: Any) -> Any:
+    axis = dim % len(x.shape)
+    if index.shape == replaced(x.shape, axis, 1):
+        return g.select(g.along(x.shape, axis) == _checked(g, index, x.shape[axis], RuntimeError), value, x)
+    ones = g.expand(g.cast(1, "int64"), index.shape)
+    return g.select(added_at(g, ones, _flat_places(g, x.shape, dim, index), x.shape) > 0, value, x)
+
+
+@lowers("embedding_dense_backward")
+def embedding_backward(g: AtenWriter, dy: Value, index: Value, count: Size, padding: int, by_frequency: bool) -> Any:
+    require(not by_frequency, "scale_grad_by_freq")
+    return _rows_added(g, dy, g.select(index == padding, -1, index) if padding != -1 else index, count)
+
+
+class _Indexing:
+    """Advanced indexing, as a lookup in one axis: the indexed axes merged, at `axis`, among the others in `order`."""
+
+    def __init__(self, g: AtenWriter, x: Value, indices: Sequence[Value | None]) -> None:
+        given = {axis: index for axis, index in enumerate(indices) if index is not None}
+        self.axis = min(given) if max(given) - min(given) < len(given) else 0
+        others = [axis for axis in all_axes(x) if axis not in given]
+        self.order = [*others[: self.axis], *given, *others[self.axis :]]
+        self.rest = tuple(x.shape[axis] for axis in others)
+        self.count = product(x.shape[axis] for axis in given)
+        strides = dense_strides(tuple(x.shape[axis] for axis in given))
+        first, *terms = (
+            _checked(g, index, x.shape[axis], IndexError, wraps=True) * g.cast(stride, "int64")
+            for (axis, index), stride in zip(given.items(), strides, strict=True)
+        )
+        self.places: Value = sum(terms, first)
+
+    def around(self, middle: Sequence[Size]) -> Shape:
+        return (*self.rest[: self.axis], *middle, *self.rest[self.axis :])
+
+
+@lowers("index.Tensor _unsafe_index.Tensor")
+def index(g: AtenWriter, x: Value, indices: Sequence[Value | None]) -> Any:
+    it = _Indexing(g, x, indices)
+    return g.primitive("Gather", g.reshape(g.permute(x, it.order), it.around([it.count])), it.places, axis=it.axis)
+
+
+@lowers("index_put _unsafe_index_put")
+def index_put(g: AtenWriter, x: Value, indices: Sequence[Any], values: Value, accumulate: bool = False) -> Any:
+    """Sums, and one value under a mask. Other stores would take a pass over `x`, so PyTorch does them better."""
+    if len(indices) == 1 and indices[0].dtype == "bool" and product(values.shape) == 1 and not accumulate:
+        mask = g.reshape(indices[0], indices[0].shape + (1,) * (len(x.shape) - len(indices[0].shape)))
+        return g.select(mask, g.reshape(g.cast(values, x.dtype), ()), x)
+    require(accumulate, "storing at indices")
+    it = _Indexing(g, x, indices)
+    before, picked = list(range(it.axis)), range(it.axis, it.axis + len(it.places.shape))
+    terms = g.expand(values, it.around(it.places.shape))
+    rows = g.permute(terms, [*picked, *before, *all_axes(terms)[picked.stop :]])
+    total = g.reshape(_rows_added(g, rows, it.places, it.count), [it.count, *it.rest])
+    total = g.permute(total, [*range(1, it.axis + 1), 0, *all_axes(total)[it.axis + 1 :]])
+    total = g.reshape(total, [x.shape[axis] for axis in it.order])
+    return g.widen(x) + g.permute(total, [it.order.index(axis) for axis in all_axes(x)])
+
+
+@lowers("index_add")
+def index_add(g: AtenWriter, x: Value, dim: int, index: Value, source: Value, *, alpha: Any = 1) -> Any:
+    axis, terms = dim % len(x.shape), g.widen(source)
+    places = _checked(g, g.reshape(index, [product(index.shape)]), x.shape[axis], IndexError)
+    require(x.dtype != "bool", "a sum of bool")
+    return index_put(g, x, [*[None] * axis, places], terms * g.cast(alpha, terms.dtype), True)

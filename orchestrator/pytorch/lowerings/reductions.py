@@ -1,0 +1,109 @@
+"""Reductions and scans."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from kernelyard.backends.ir.sizes import product
+from kernelyard.orchestrator.pytorch.writer import AtenWriter, arithmetic_dtype, axes_of, lowers
+from kernelyard.orchestrator.vocabulary.expression import Value
+
+Dims = int | Sequence[int] | None
+
+
+def _reduction(name: str, g: AtenWriter, x: Value, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    """Eager casts to the result's dtype first."""
+    return g.reduce(name, g.widen(g.cast(x, g.dtype)), axes_of(x, dim))
+
+
+@lowers("sum sum.dim_IntList")
+def total(g: AtenWriter, x: Value, *where: Any, dtype: Any = None) -> Any:
+    return _reduction("ReduceMax" if g.dtype == "bool" else "ReduceSum", g, x, *where)
+
+
+lowers("prod prod.dim_int")(partial(_reduction, "ReduceProd"))
+lowers("amax max")(partial(_reduction, "ReduceMax"))
+lowers("amin min")(partial(_reduction, "ReduceMin"))
+
+
+@lowers("mean mean.dim")
+def mean(g: AtenWriter, x: Value, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    return g.mean(g.cast(x, arithmetic_dtype(g.dtype)), axes_of(x, dim))
+
+
+@lowers("any any.dim any.dims")
+def any_(g: AtenWriter, x: Value, dim: Dims = None, keepdim: bool = False) -> Any:
+    return g.reduce("ReduceAny", g.cast(x, "bool"), [] if dim == [] else axes_of(x, dim))
+
+
+@lowers("all all.dim all.dims")
+def all_(g: AtenWriter, x: Value, *where: Any) -> Any:
+    return g.LogicalNot(any_(g, g.LogicalNot(g.cast(x, "bool")), *where))
+
+
+def _search(name: str, g: AtenWriter, x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
+    x = g.reshape(x, [product(x.shape)]) if dim is None or not x.shape else x
+    return g.op(name, g.widen(x), axis=dim or 0, output_type="int64")
+
+
+def _extreme(reduction: str, search: str, g: AtenWriter, x: Value, *where: Any) -> Any:
+    return _reduction(reduction, g, x, *where), _search(search, g, x, *where)
+
+
+lowers("argmax")(partial(_search, "Argmax"))
+lowers("argmin")(partial(_search, "Argmin"))
+lowers("max.dim")(partial(_extreme, "ReduceMax", "Argmax"))
+lowers("min.dim")(partial(_extreme, "ReduceMin", "Argmin"))
+
+
+@lowers("var_mean.correction")
+def var_mean(g: AtenWriter, x: Value, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    x, axes = g.widen(x), axes_of(x, dim)
+    centre = g.mean(x, axes)
+    count = g.cast(product(x.shape[axis] for axis in axes), x.dtype)
+    freedom = g.Maximum(count - g.cast(1 if correction is None else correction, x.dtype), 0)
+    return g.sum(g.Square(x - centre), axes) / freedom, centre
+
+
+@lowers("std_mean.correction")
+def std_mean(g: AtenWriter, *arguments: Any, **keywords: Any) -> Any:
+    variance, centre = var_mean(g, *arguments, **keywords)
+    return g.Sqrt(variance), centre
+
+
+lowers("var.correction")(lambda *arguments, **keywords: var_mean(*arguments, **keywords)[0])
+lowers("std.correction")(lambda *arguments, **keywords: std_mean(*arguments, **keywords)[0])
+
+
+@lowers("logsumexp")
+def logsumexp(g: AtenWriter, x: Value, dim: Dims, keepdim: bool = False) -> Any:
+    x, axes = g.operand(x), axes_of(x, dim)
+    most = g.reduce("ReduceMax", x, axes)
+    most = g.select(g.IsInf(most), 0, most)
+    return g.Log(g.sum(g.Exp(x - most), axes)) + most
+
+
+_NORMS: dict[float, Callable[..., Any]] = {
+    0: lambda g, x, axes: g.sum(g.cast(x != 0, x.dtype), axes),
+    1: lambda g, x, axes: g.sum(g.Abs(x), axes),
+    2: lambda g, x, axes: g.Sqrt(g.sum(x * x, axes)),
+    math.inf: lambda g, x, axes: g.reduce("ReduceMax", g.Abs(x), axes),
+    -math.inf: lambda g, x, axes: g.reduce("ReduceMin", g.Abs(x), axes),
+}
+
+
+@lowers("linalg_vector_norm")
+def norm(g: AtenWriter, x: Value, order: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    x, axes = g.operand(x), axes_of(x, dim)
+    return _NORMS[order](g, x, axes) if order in _NORMS else g.sum(g.Abs(x) ** order, axes) ** (1 / order)
+
+
+def _scan(name: str, g: AtenWriter, x: Value, dim: int, dtype: Any = None) -> Any:
+    """Eager keeps a running float32 in double precision."""
+    x = g.cast(g.cast(x, g.dtype), "float64" if g.dtype == "float32" else arithmetic_dtype(g.dtype))
+    return g.op(name, x, axis=dim) if x.shape else x
+
+
+lowers("cumsum")(partial(_scan, "CumSum"))
+lowers("cumprod")(partial(_scan, "CumProd"))

@@ -1,0 +1,137 @@
+"""What PyTorch's fake tensors say, in our terms: dtypes, sizes and layouts."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from kernelyard.backends.errors import InputError
+from kernelyard.backends.ir.sizes import Shape, Size, derive, product, symbol
+
+_NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+DTYPES: dict[torch.dtype, str] = {getattr(torch, name): name for name in _NAMES}
+
+_FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow": lambda base, power: product([base] * _natural(power)),
+    "PowByNatural": lambda base, power: product([base] * _natural(power)),
+    "FloorDiv": partial(derive, "div"),
+    "CleanDiv": partial(derive, "div"),
+    "Mod": partial(derive, "mod"),
+    "PythonMod": partial(derive, "mod"),
+    "Max": partial(derive, "max"),
+    "Min": partial(derive, "min"),
+}
+
+
+def require(condition: object, what: str) -> None:
+    """Leave the op that is being lowered to PyTorch, unless the condition holds."""
+    if not condition:
+        raise InputError(f"{what} is not supported")
+
+
+def _natural(power: Size) -> int:
+    if isinstance(power, int) and power >= 0:
+        return power
+    raise InputError(f"a size to the power of {power} is not supported")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a tensor lies in memory. `order` has its axes from outermost to innermost, if it is dense in any order."""
+
+    dtype: torch.dtype
+    shape: Shape
+    strides: Shape
+    order: tuple[int, ...] | None
+
+    @property
+    def stored(self) -> Shape:
+        """The row-major array that covers the same memory."""
+        if self.order is not None:
+            return tuple(self.shape[axis] for axis in self.order)
+        return (sum(((size + -1) * stride for size, stride in zip(self.shape, self.strides, strict=True)), 1),)
+
+
+def _plain(size: Any) -> Any:
+    """A size in one spelling. In strides PyTorch multiplies sums out, and writes `max(1, size)` for a size."""
+    if isinstance(size, int):
+        return size
+    expression = size.node.expr.replace(
+        lambda it: type(it).__name__ == "Max" and len(it.args) == 2 and it.args[0] == 1, lambda it: it.args[1]
+    )
+    return expression.expand()
+
+
+def _order(fake: torch.Tensor) -> tuple[int, ...] | None:
+    shape, strides = list(map(_plain, fake.shape)), list(map(_plain, fake.stride()))
+    if 0 in shape:
+        return tuple(range(len(shape)))
+    left, inner = [axis for axis, size in enumerate(shape) if size != 1], []
+    step: Any = 1
+    while left:
+        if (found := next((axis for axis in left if strides[axis] == step), None)) is None:
+            return None
+        left.remove(found)
+        inner.append(found)
+        step *= shape[found]
+        step = step if isinstance(step, int) else step.expand()
+    # An axis of one element could go anywhere, so it stays where it is.
+    return tuple(axis if size == 1 else inner.pop() for axis, size in enumerate(shape))
+
+
+class Symbols:
+    """The dynamic sizes that a graph's inputs give. `sources` has each one's input, and where in it to look."""
+
+    def __init__(self, inputs: Iterable[Node]) -> None:
+        self.sources: dict[str, tuple[Node, str, int]] = {}
+        self._sizes: dict[Any, Size] = {}
+        for node in inputs:
+            fake = node.meta.get("val")
+            stated = [(fake, "", 0)]
+            if isinstance(fake, torch.Tensor) and fake.layout == torch.strided and not fake.is_nested:
+                stated = [(x, how, axis) for how in ("size", "stride") for axis, x in enumerate(getattr(fake, how)())]
+            for size, how, axis in stated:
+                if isinstance(size, torch.SymInt) and _is_dimension(size) and size.node.expr not in self._sizes:
+                    name = f"s{len(self.sources)}"
+                    self.sources[name], self._sizes[size.node.expr] = (node, how, axis), symbol(name)
+
+    def size(self, stated: Any) -> Size:
+        """An integer or a SymInt. One that depends on data is refused."""
+        return stated if isinstance(stated, int) else self._converted(stated.node.expr)
+
+    def size_of(self, fake: Any) -> Size | None:
+        """The size that a node's value is, if it is one."""
+        with suppress(InputError):
+            return self.size(fake) if isinstance(fake, torch.SymInt) else None
+        return None
+
+    def layout(self, fake: torch.Tensor) -> Layout:
+        require(fake.dtype in DTYPES, f"the dtype {fake.dtype}")
+        plain = fake.layout == torch.strided and not (fake.is_nested or fake.is_neg() or fake._is_zerotensor())
+        require(plain, "a sparse, nested or lazily computed tensor")
+        shape, strides = tuple(map(self.size, fake.shape)), tuple(map(self.size, fake.stride()))
+        return Layout(fake.dtype, shape, strides, _order(fake))
+
+    def _converted(self, expression: Any) -> Size:
+        if expression.is_Integer:
+            return int(expression)
+        if expression not in self._sizes:
+            require(type(expression).__name__ in _FUNCTIONS, f"the size {expression}")
+            function = _FUNCTIONS[type(expression).__name__]
+            self._sizes[expression] = reduce(function, map(self._converted, expression.args))
+        return self._sizes[expression]
+
+
+def _is_dimension(size: torch.SymInt) -> bool:
+    """Whether it is a symbol that cannot be negative, as an integer argument can."""
+    expression = size.node.expr
+    return bool(expression.is_Symbol and size.node.shape_env.bound_sympy(expression).lower >= 0)

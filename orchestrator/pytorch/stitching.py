@@ -1,0 +1,84 @@
+"""Writes the Python function that calls a graph's programs, and PyTorch's ops between them."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node, map_arg
+
+from kernelyard.backends.ir.sizes import Size, resolve
+from kernelyard.orchestrator.pytorch.launch import Launcher
+from kernelyard.orchestrator.pytorch.pieces import Piece
+from kernelyard.orchestrator.pytorch.translation import Role, Translation
+
+Boxed = Callable[[list[Any]], Any]
+"""Takes a list of the arguments and empties it, so that each can be freed after its last use."""
+
+
+def stitch(
+    module: GraphModule, translation: Translation, programs: Sequence[tuple[Piece, Any]], guarded: bool
+) -> Boxed:
+    """With `guarded`, the graph's inputs are sure to have the layouts that they were traced with."""
+    stitcher = _Stitcher(translation, guarded)
+    steps: defaultdict[int, list[Any]] = defaultdict(list)
+    for node, role in translation.roles.items():
+        if role is Role.PYTORCH and node.op != "placeholder":
+            steps[translation.stages[node]].append(node)
+    pieces = {piece.stage: (piece, program) for piece, program in programs}
+    for stage in sorted({*steps, *pieces}):
+        if stage in pieces:
+            stitcher.launch(*pieces[stage])
+        for node in steps[stage]:
+            stitcher.fetch(node)
+    stitcher.graph.output(map_arg(module.graph.output_node().args[0], stitcher.fetch))
+    forward: Boxed = GraphModule(module, stitcher.graph).forward
+    return forward
+
+
+def _formula(size: Size, symbols: Sequence[str]) -> Callable[[Sequence[int]], int]:
+    def size_at(sizes: Sequence[int]) -> int:
+        return resolve(size, dict(zip(symbols, sizes, strict=True)))
+
+    return size_at
+
+
+class _Stitcher:
+    def __init__(self, translation: Translation, guarded: bool) -> None:
+        self.graph = graph = Graph()
+        self._translation, self._guarded = translation, guarded
+        arguments = graph.placeholder("arguments")
+        inputs = translation.graph.find_nodes(op="placeholder")
+        self._copies = {node: self._item(arguments, number) for number, node in enumerate(inputs)}
+        graph.call_method("clear", (arguments,))
+        self._symbols = list(translation.symbols.sources)
+        self._sizes = [
+            graph.call_method(how, (self._copies[node], axis)) if how else self._copies[node]
+            for node, how, axis in translation.symbols.sources.values()
+        ]
+
+    def fetch(self, node: Node) -> Node:
+        """The node's value in the new graph. A view or a size is computed when it is first wanted."""
+        if node not in self._copies:
+            if self._translation.roles[node] is Role.SIZE:
+                size = self._translation.symbols.size(node.meta["val"])
+                self._copies[node] = self.graph.call_function(_formula(size, self._symbols), (self._sizes,))
+            else:
+                self._copies[node] = self.graph.node_copy(node, self.fetch)
+        return self._copies[node]
+
+    def launch(self, piece: Piece, program: Any) -> None:
+        translation = self._translation
+        reads, writes = ([translation.layout(node) for node in nodes] for nodes in (piece.reads, piece.writes))
+        unguarded = [number for number, node in enumerate(piece.reads) if not self._is_sure(node)]
+        launcher = Launcher(program, translation.device, self._symbols, reads, unguarded, writes, piece.checks)
+        results = self.graph.call_function(launcher, (self._sizes, [self.fetch(node) for node in piece.reads]))
+        self._copies |= {node: self._item(results, number) for number, node in enumerate(piece.writes)}
+
+    def _is_sure(self, node: Node) -> bool:
+        is_input = node.op == "placeholder" and isinstance(node.meta["val"], torch.Tensor)
+        return (is_input and self._guarded) or self._translation.roles[node] is Role.OURS
+
+    def _item(self, sequence: Node, number: int) -> Node:
+        return self.graph.create_node("call_function", operator.getitem, (sequence, number), name=f"item_{number}")

@@ -1,0 +1,155 @@
+"""The table of lowerings, and the writer that each is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from kernelyard.backends.ir.dtypes import computed_in
+from kernelyard.backends.ir.graph import Op, Origin, Tensor
+from kernelyard.backends.ir.sizes import Dynamic, Shape, Size, dense_strides, product
+from kernelyard.orchestrator.vocabulary.call import Call, Literal, constant
+from kernelyard.orchestrator.vocabulary.expression import Value, Writer
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+LOWERINGS: dict[str, Callable[..., Any]] = {}
+"""By the name of an aten overload. Each takes a writer and the op's arguments, and returns a value for each result.
+
+A result is then cast to the dtype, and given the shape, that PyTorch expects. A lowering that raises leaves its op to
+PyTorch."""
+
+
+def lowers(names: str) -> Callable[[F], F]:
+    """Register a lowering for these overloads, which are separated by spaces."""
+
+    def register(function: F) -> F:
+        LOWERINGS.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+class Check(NamedTuple):
+    """Eager PyTorch would raise `error(message)` if any element of `fault` were true."""
+
+    fault: Value
+    error: type[Exception]
+    message: str
+
+
+class AtenWriter(Writer):
+    """`dtype` and `shape` are those of the first of the op's `results`. `examples` are its fake arguments."""
+
+    dtype: str
+    shape: Shape
+    results: int
+    examples: Sequence[Any]
+    checks: list[Check]
+
+    def __init__(self) -> None:
+        super().__init__(Call([], {}, ""))
+
+    @property
+    def ops(self) -> list[Op]:
+        return self._within.ops
+
+    def begin(self, name: str) -> None:
+        """Start on another op, whose primitives' results take this name."""
+        self._within.output, self.checks = name, []
+
+    def op(self, name: str, /, *operands: Any, **attributes: Any) -> Any:
+        self._within.origin = Origin(name)
+        return super().op(name, *operands, **attributes)
+
+    def primitive(self, name: str, /, *operands: Value, **attributes: Any) -> Value:
+        """One primitive, with its attributes as the op table has them."""
+        self._within.origin = Origin({"Pad": "PadAkg"}.get(name, name))
+        return Value(self, self._within.emit(name, *(x._tensor for x in operands), **attributes))
+
+    def unknown(self, name: str, dtype: str, shape: Shape) -> Value:
+        """A value that PyTorch supplies."""
+        return Value(self, Tensor(name, dtype, shape))
+
+    def cast(self, x: Any, dtype: str) -> Value:
+        """A value, a size or a Python number, in a dtype."""
+        if isinstance(x, Dynamic):
+            x = self.position((), (), x)
+        if not isinstance(x, Value):
+            return Value(self, constant(Literal(bool(x) if dtype == "bool" else x), dtype))
+        return x if x.dtype == dtype else self.primitive("Cast", x, dtype=dtype)
+
+    def widen(self, x: Value) -> Value:
+        """A value in the dtype that arithmetic on it is done in."""
+        return self.cast(x, arithmetic_dtype(x.dtype))
+
+    def operand(self, x: Any) -> Value:
+        """Promoted to the result's dtype, then widened. As in eager, a Python number is not rounded on the way."""
+        exact = (isinstance(x, Value) and x.shape) or self.dtype == "bool"
+        return self.cast(self.cast(x, self.dtype) if exact else x, arithmetic_dtype(self.dtype))
+
+    def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
+        return x if x.shape == tuple(shape) else self.primitive("Reshape", x, shape=tuple(shape))
+
+    def expand(self, x: Value, shape: Sequence[Size]) -> Value:
+        return x if x.shape == tuple(shape) else self.primitive("BroadcastTo", x, shape=tuple(shape))
+
+    def permute(self, x: Value, order: Sequence[int]) -> Value:
+        return x if list(order) == sorted(order) else self.primitive("Transpose", x, perm=tuple(order))
+
+    def window(self, x: Value, shape: Sequence[Size], strides: Sequence[Size], offset: Size = 0) -> Value:
+        return self.primitive("Window", x, shape=tuple(shape), strides=tuple(strides), offset=offset)
+
+    def narrow(self, x: Value, axis: int, start: Size, length: Size, step: Size = 1) -> Value:
+        """`length` elements along an axis, which must all be there."""
+        if (start, length, step) == (0, x.shape[axis], 1):
+            return x
+        strides = dense_strides(x.shape)
+        steps = replaced(strides, axis, strides[axis] * step)
+        return self.window(x, replaced(x.shape, axis, length), steps, start * strides[axis])
+
+    def position(self, shape: Sequence[Size], strides: Sequence[Size], offset: Size = 0, dtype: str = "int64") -> Value:
+        like = self.cast(0, dtype)
+        return self.primitive("Position", like, shape=tuple(shape), strides=tuple(strides), offset=offset)
+
+    def along(self, shape: Shape, axis: int) -> Value:
+        """Each element's index along an axis, in a shape that broadcasts to `shape`."""
+        rest = len(shape[axis:]) - 1
+        return self.position((shape[axis], *[1] * rest), (1, *[0] * rest))
+
+    def select(self, condition: Value, yes: Any, no: Any) -> Value:
+        """One of the two may be a Python number."""
+        dtype = (yes if isinstance(yes, Value) else no).dtype
+        return self.primitive("Select", condition, self.cast(yes, dtype), self.cast(no, dtype))
+
+    def reduce(self, name: str, x: Value, axes: Sequence[int]) -> Value:
+        """The reduced axes stay, with one element each."""
+        return self.primitive(name, x, axes=tuple(sorted(axes)), keep_dims=True) if axes else x
+
+    def sum(self, x: Value, axes: Sequence[int]) -> Value:
+        return self.reduce("ReduceSum", x, axes)
+
+    def mean(self, x: Value, axes: Sequence[int]) -> Value:
+        return self.sum(x, axes) / self.cast(product(x.shape[axis] for axis in axes), x.dtype)
+
+    def check(self, fault: Value, error: type[Exception], message: str) -> None:
+        """Have the call raise if any element of `fault` is true."""
+        self.checks.append(Check(self.reshape(self.reduce("ReduceAny", fault, all_axes(fault)), ()), error, message))
+
+
+def arithmetic_dtype(dtype: str) -> str:
+    return "uint8" if dtype == "bool" else computed_in(dtype)
+
+
+def all_axes(x: Value) -> range:
+    return range(len(x.shape))
+
+
+def axes_of(x: Value, dims: int | Sequence[int] | None) -> list[int]:
+    """PyTorch's `dim`: none means all, and a tensor without axes accepts 0 and -1."""
+    listed = [dims] if isinstance(dims, int) else dims or all_axes(x)
+    return sorted(dim % len(x.shape) for dim in listed) if x.shape else []
+
+
+def replaced(sizes: Sequence[Size], axis: int, size: Size) -> Shape:
+    return (*sizes[:axis], size, *sizes[axis + 1 :])

@@ -1,0 +1,5 @@
+"""What `torch.compile(model, backend="kernelyard")` has built, and left to PyTorch. docs/pytorch.md describes it."""
+
+from kernelyard.orchestrator.pytorch.tally import report
+
+__all__ = ["report"]
