@@ -22,7 +22,7 @@ MOST_VALUES = 1024
 MOST_OPERANDS = 96
 MOST_AXES = 32
 
-_GEOMETRY_WORDS = {"MatMul": 11, "Conv2D": 24}
+_GEOMETRY_WORDS = {"MatMul": 16, "Conv2D": 29}
 
 
 @dataclass(frozen=True)

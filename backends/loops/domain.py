@@ -5,8 +5,9 @@ from typing import Self
 
 from kernelyard.backends.ir.graph import Op
 from kernelyard.backends.ir.ops import Kind
-from kernelyard.backends.ir.sizes import Size, dense_strides, product, quotient
+from kernelyard.backends.ir.sizes import Size, product, quotient
 from kernelyard.backends.loops import index
+from kernelyard.backends.loops.factors import factors
 from kernelyard.backends.loops.index import Index
 from kernelyard.backends.loops.kernel import Geometry
 
@@ -55,27 +56,5 @@ class Domain:
 
 
 def geometry(op: Op) -> Geometry:
-    """A product's sizes and strides."""
-    return _convolution(op) if op.name == "Conv2D" else _matrix_product(op)
-
-
-def _matrix_product(op: Op) -> Geometry:
-    strides = []
-    for operand, transposed in zip(op.inputs, ("transpose_a", "transpose_b"), strict=True):
-        height, width = operand.shape[-2:]
-        batch = height * width if len(operand.shape) > 2 else 0
-        strides.append((batch, 1, width) if op.attributes[transposed] else (batch, width, 1))
-    *batches, rows, columns = op.output.shape
-    depth = op.inputs[0].shape[-2 if op.attributes["transpose_a"] else -1]
-    return Geometry(product(batches), rows, columns, depth, strides[0], strides[1], op.attributes["panel"])
-
-
-def _convolution(op: Op) -> Geometry:
-    x, weights = op.inputs
-    groups, pads = op.attributes["groups"], op.attributes["pads"]
-    *pixels, filters = op.output.shape
-    assert isinstance(filters, int)
-    columns, depth = filters // groups, dense_strides(weights.shape)[0]
-    window = (*x.shape[1:], *pixels[1:], *weights.shape[1:3], *op.attributes["stride"], *op.attributes["dilation"])
-    left, right = (weights.shape[3], 0, 1), (columns * depth, 1, depth)
-    return Geometry(groups, product(pixels), columns, depth, left, right, 0, (*window, pads[0], pads[2]))
+    """A product's sizes and strides, with its operands dense."""
+    return factors(op, {})[1]

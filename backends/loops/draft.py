@@ -6,9 +6,9 @@ from typing import NamedTuple
 from kernelyard.backends.ir.graph import Op, Tensor
 from kernelyard.backends.ir.sizes import Shape, Size
 from kernelyard.backends.loops import index
-from kernelyard.backends.loops.domain import Domain, geometry
+from kernelyard.backends.loops.domain import Domain
 from kernelyard.backends.loops.index import Index
-from kernelyard.backends.loops.kernel import NO_BUFFER, Access, Nest, NestBinding, Product, Store, Value
+from kernelyard.backends.loops.kernel import NO_BUFFER, Access, Geometry, Nest, NestBinding, Product, Store, Value
 
 
 class Place(NamedTuple):
@@ -46,6 +46,7 @@ class Draft:
     stores: list[tuple[Place, int, bool]] = field(default_factory=list)
     factors: tuple[Tensor, ...] = ()
     """The buffers that the domain's product multiplies."""
+    geometry: Geometry | None = None
     _numbers: dict[Step, int] = field(default_factory=dict)
 
     def add(self, step: Step, origin: Op | None = None) -> int:
@@ -95,7 +96,7 @@ class Draft:
         product = Product(made.name, factors[0], factors[1], self.factors[0].dtype) if made else None
         return (
             Nest(letters, tuple(accesses), tuple(values), tuple(stores), product),
-            NestBinding(sizes, placements, tuple(scalars), geometry(made) if made else None),
+            NestBinding(sizes, placements, tuple(scalars), self.geometry),
             [self.origins[old] for old in numbers],
         )
 

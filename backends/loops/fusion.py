@@ -15,6 +15,7 @@ from kernelyard.backends.ir.sizes import Size, dense_strides
 from kernelyard.backends.loops import index
 from kernelyard.backends.loops.domain import Domain
 from kernelyard.backends.loops.draft import Draft, Place, Scalar, Step
+from kernelyard.backends.loops.factors import factors
 from kernelyard.backends.loops.index import Axis, Index, Tangled
 from kernelyard.backends.loops.roots import Root, behind_reshapes
 
@@ -225,9 +226,7 @@ class Fusion:
         return (yield from self._operands(op, at))[0]
 
     def _rearranged(self, op: Op, at: Index) -> Rule:
-        strides = dense_strides(op.inputs[0].shape)
-        order = op.attributes.get("perm", range(len(strides)))
-        return (yield op.inputs[0], self._remap(at, index.strided(op.output.shape, [strides[axis] for axis in order])))
+        return (yield op.inputs[0], self._remap(at, index.viewed(op)))
 
     def _root_only(self, op: Op, at: Index) -> Rule:
         raise Tangled
@@ -246,7 +245,7 @@ class Fusion:
 
     def _window(self, op: Op, at: Index) -> Rule:
         """Also a `Position`, which is a window onto no buffer."""
-        within = self._remap(at, index.strided(op.output.shape, op.attributes["strides"]))
+        within = self._remap(at, index.viewed(op))
         buffer, dtype = self._in_memory(op.inputs[0]) if op.name == "Window" else None, op.output.dtype
         place = Place(buffer, dtype, within, op.attributes["offset"])
         yield from ()
@@ -293,7 +292,8 @@ class Fusion:
 
     def _product(self, op: Op, at: Index) -> Rule:
         self._claim(op, at)
-        self.draft.factors = tuple(map(self._in_memory, op.inputs))
+        sources, geometry = factors(op, self._scope.producers)
+        self.draft.factors, self.draft.geometry = tuple(map(self._in_memory, sources)), geometry
         yield from ()
         return self.draft.add(Step("product", "float32"), op)
 

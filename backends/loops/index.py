@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
+from kernelyard.backends.ir.graph import Op
 from kernelyard.backends.ir.sizes import Shape, Size, dense_strides, derive, quotient
 
 
@@ -60,6 +61,17 @@ def broadcasting(result: Shape, operand: Shape) -> list[Axis]:
         Axis(size, 0, size) if extent == 1 else Axis(size, stride, extent)
         for size, extent, stride in zip(result, padded, dense_strides(padded), strict=True)
     ]
+
+
+def viewed(op: Op) -> list[Axis]:
+    """The axes of a view's result, or of a window, in its operand."""
+    x, shape = op.inputs[0], op.output.shape
+    if op.name == "BroadcastTo":
+        return broadcasting(shape, x.shape)
+    if "strides" in op.attributes:
+        return strided(shape, op.attributes["strides"])
+    strides = dense_strides(x.shape)
+    return strided(shape, [strides[axis] for axis in op.attributes.get("perm", range(len(strides)))])
 
 
 def remap(index: Index, axes: list[Axis]) -> Index:

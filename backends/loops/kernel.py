@@ -133,9 +133,13 @@ class Geometry(NamedTuple):
     left_strides: tuple[Size, Size, Size]
     """Along batch, rows and depth."""
     right_strides: tuple[Size, Size, Size]
-    """Along batch, depth and columns."""
-    panel: int = 0
+    """Along batch, depth and columns. In a convolution, the depth's is along the channels: 1, or if the window's taps
+    come last in memory, their number."""
+    panel: int
     """If not 0, the right operand is stored as row-major panels of this many columns."""
+    placing: tuple[Size, Size, Size, Size, Size]
+    """The batch strides hold within runs of so many matrices; then each operand's stride between runs; then each
+    operand's offset."""
     window: tuple[Size, ...] = ()
     """For a convolution, whose batch is its groups: the image's height, width and channels, then the output's size, the
     window's, the stride, the dilation and the leading padding, each as height and width."""

@@ -41,9 +41,27 @@ def roots(tensor: Tensor, buffer: Tensor, producers: Mapping[Tensor, Op]) -> lis
         if op and op.kind is Kind.JOIN and op not in opened:
             opened.add(op)
             stack += reversed(list(_concatenated(root, op) if op.name == "Concat" else _padded(root, op)))
+        elif op and op.name == "Transpose" and _ends_product(op.inputs[0], producers):
+            # A product is computed in its own order, so it is the store that transposes.
+            x, order = op.inputs[0], op.attributes["perm"]
+            strides = tuple(root.strides[order.index(axis)] for axis in range(len(order)))
+            stack.append(Root(x, root.buffer, x.shape, strides, root.offset))
         elif root.size != 0:
             found.append(root)
     return found
+
+
+def _ends_product(tensor: Tensor, producers: Mapping[Tensor, Op]) -> bool:
+    """Whether a tensor follows element for element from a product, and has its columns."""
+    seen, stack = {tensor}, [tensor]
+    while stack:
+        op = producers.get(stack.pop())
+        if op and op.kind is Kind.PRODUCT:
+            return op.output.shape[-1:] == tensor.shape[-1:]
+        if op and (op.kind is Kind.ELEMENTWISE or op.name == "Reshape"):
+            stack += [x for x in op.inputs if x.size == tensor.size and x not in seen]
+            seen.update(op.inputs)
+    return False
 
 
 def _concatenated(root: Root, op: Op) -> Iterator[Root]:

@@ -25,6 +25,7 @@ _OWNERS = 128
 _GEOMETRY = (
     *("batch", "rows", "columns", "depth", "left_batch", "left_rows", "left_depth"),
     *("right_batch", "right_depth", "right_columns", "panel"),
+    *("inner", "left_outer", "right_outer", "left_offset", "right_offset"),
 )
 _WINDOW = (
     *("height", "width", "channels", "result_height", "result_width", "window_height", "window_width"),
@@ -87,7 +88,7 @@ def declared(nest: Nest, tiling: Tiling) -> dict[str, Parameter]:
         for (side, sizes), (dense, vector) in zip(sides.items(), tiling.factors, strict=True):
             types[side] = f"*{PASSED_AS[product.dtype]}"
             promise([side], ALIGNMENT)
-            promise([dense, *(f"{side}_{size}" for size in sizes if size != dense)], vector)
+            promise([dense, *(f"{side}_{size}" for size in (*sizes, "outer", "offset") if size != dense)], vector)
         promise(["channels"], tiling.factors[0].vector)
     types |= dict.fromkeys(numbers, "i64" if tiling.wide else "i32")
     return {name: Parameter(its, divisors.get(name, 1)) for name, its in types.items()}
@@ -135,4 +136,4 @@ def bind(nest: Nest, tiling: Tiling, bound: NestBinding, dimensions: Mapping[str
 
 def _flattened(shape: Geometry) -> tuple[Size, ...]:
     sizes = (shape.batch, shape.rows, shape.columns, shape.depth)
-    return (*sizes, *shape.left_strides, *shape.right_strides, shape.panel, *shape.window)
+    return (*sizes, *shape.left_strides, *shape.right_strides, shape.panel, *shape.placing, *shape.window)

@@ -12,13 +12,18 @@ _BAND = 8
 _WINDOW_ORIGIN = (
     "y0 = row // result_width % result_height * stride_y - top",
     "x0 = row % result_width * stride_x - margin",
-    "image = left + matrix * left_batch + row // result_width // result_height * height * width * channels",
+    "group = left + left_offset + matrix * left_batch",
+    "image = group + row // result_width // result_height * height * width * channels",
 )
 _WINDOW_READ = (
     "y = y0 + across // left_batch // window_width * dilation_y",
     "x = x0 + across // left_batch % window_width * dilation_x",
     "seen = m0 & (across < depth) & (y >= 0) & (y < height) & (x >= 0) & (x < width)",
     "a = tl.load(image + ((y * width + x) * channels + across % left_batch), mask=seen, other=0)",
+)
+_TAPS_LAST = (
+    "right + right_offset + matrix * right_batch"
+    " + (column * right_columns + down % left_batch * right_depth + down // left_batch)"
 )
 
 
@@ -45,6 +50,8 @@ def product_stage(nest: Nest, product: Product, tiling: Tiling) -> list[str]:
         left = _element("left", tiling.factors[0].dense, rows="row", depth="across")
         body.write(*(_WINDOW_READ if convolves else [f"a = tl.load({left}, mask=m0 & (across < depth), other=0)"]))
         right = _element("right", tiling.factors[1].dense, depth="down", columns="column")
+        if convolves and tiling.factors[1].dense != "depth":
+            right = _TAPS_LAST
         body.write(f"b = tl.load({right}, mask=m1 & (down < depth), other=0)")
         precision = ', input_precision="ieee"' if product.dtype == "float32" else ""
         # Where the default precision is TensorFloat-32, that holds a bfloat16 exactly.
@@ -64,4 +71,5 @@ def _element(side: str, dense: str, **indices: str) -> str:
     if dense == "panel":
         first = "column // panel * panel"
         terms = [f"{first} * depth", f"down * tl.minimum(panel, columns - {first})", "column % panel"]
-    return f"{side} + matrix * {side}_batch + ({' + '.join(terms)})"
+    start = f"{side}_offset + matrix // inner * {side}_outer + matrix % inner * {side}_batch"
+    return f"{side} + ({start}) + ({' + '.join(terms)})"

@@ -1,7 +1,7 @@
 """Chooses a nest's tiling from its sizes. A guess at a dynamic size steers the choice, but is never relied on."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.ir.sizes import Size
@@ -160,17 +160,31 @@ def gather_strides(nest: Nest, access: int) -> list[int]:
 
 
 def _factors(dtype: str, geometry: Geometry) -> tuple[Factor, Factor]:
-    def factor(strides: tuple[Size, Size, Size], names: tuple[str, str]) -> Factor:
+    def factor(strides: tuple[Size, Size, Size], names: tuple[str, str], starts: Sequence[Size]) -> Factor:
         for place in (2, 1):
             if strides[place] == 1:
                 name = names[place - 1]
-                return Factor(name, _vector(dtype, [getattr(geometry, name), strides[0], strides[3 - place]]))
+                return Factor(name, _vector(dtype, [getattr(geometry, name), strides[0], strides[3 - place], *starts]))
         return Factor("", 1)
 
-    left = factor(geometry.left_strides, ("rows", "depth"))
+    left = factor(geometry.left_strides, ("rows", "depth"), geometry.placing[1::2])
+    right = factor(geometry.right_strides, ("depth", "columns"), geometry.placing[2::2])
     if geometry.window:
-        left = Factor("depth", _vector(dtype, [geometry.left_strides[0], geometry.window[2]]))
-    return left, Factor("panel", 1) if geometry.panel else factor(geometry.right_strides, ("depth", "columns"))
+        left = Factor("depth", _vector(dtype, [geometry.left_strides[0], geometry.window[2], geometry.placing[3]]))
+    return left, Factor("panel", 1) if geometry.panel else right
+
+
+def _factor_reaches(shape: Geometry) -> Iterator[Size]:
+    """A bound on the positions in each operand, which may be a view of something far larger."""
+    inner, *starts = shape.placing
+    sides = ((shape.left_strides, (shape.rows, shape.depth)), (shape.right_strides, (shape.depth, shape.columns)))
+    for (strides, sizes), outer, offset in zip(sides, starts, starts[2:], strict=False):
+        terms = [offset, outer * shape.batch, *(n * step for n, step in zip((inner, *sizes), strides, strict=True))]
+        yield sum(map(_guess, terms)) if all(isinstance(term, int) for term in terms) else max(terms, key=_is_dynamic)
+
+
+def _is_dynamic(size: Size) -> bool:
+    return not isinstance(size, int)
 
 
 def _is_wide(bound: NestBinding) -> bool:
@@ -179,6 +193,7 @@ def _is_wide(bound: NestBinding) -> bool:
         reaches += [offset, *(size * stride for size, stride in zip(bound.sizes, strides, strict=True))]
     if shape := bound.geometry:
         reaches += [shape.batch * shape.depth * side for side in (shape.rows, shape.columns)]
+        reaches += _factor_reaches(shape)
         if shape.window:
             height, width, channels, *others = shape.window
             if not all(isinstance(size, int) for size in (shape.rows, *shape.window)):

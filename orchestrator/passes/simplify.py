@@ -25,9 +25,11 @@ def simplify(graph: Graph) -> Graph:
     stands_for: dict[Tensor, Tensor] = {}
     producers: dict[Tensor, Op] = {}
     seen: dict[Hashable, Tensor] = {}
+    in_place = _read_in_place(graph)
     for stated in graph.ops:
+        fold = _keep if stated.output in in_place else _folded
         op: Op | Tensor = _with(stated, *(stands_for.get(x, x) for x in stated.inputs))
-        while isinstance(op, Op) and (simpler := _folded(op) or _RULES.get(op.name, _keep)(op, producers)):
+        while isinstance(op, Op) and (simpler := fold(op, producers) or _RULES.get(op.name, _keep)(op, producers)):
             op = simpler
         if isinstance(op, Op):
             key = (op.name, tuple(map(_identity, op.inputs)), tuple(op.attributes.items()))
@@ -43,6 +45,13 @@ def simplify(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(fused_nodes([("graph", ops)], graph.results)))
 
 
+def _read_in_place(graph: Graph) -> set[Tensor]:
+    """The transposed weights of products. Those read them where they lie, and folding would copy a mapped file."""
+    factors = {x for op in graph.ops if op.kind is Kind.PRODUCT for x in op.inputs}
+    transposes = (op for op in graph.ops if op.name == "Transpose" and op.output in factors)
+    return {op.output for op in transposes if op.attributes["perm"] in ((1, 0), (0, 2, 3, 1))}
+
+
 def _with(op: Op, *inputs: Tensor, name: str | None = None, **attributes: object) -> Op:
     """An op like this one, with a new result."""
     kept = op.attributes if name is None else {}
@@ -55,7 +64,7 @@ def _identity(tensor: Tensor) -> Hashable:
     return tensor.dtype, tensor.shape, tensor.value.tobytes()
 
 
-def _folded(op: Op) -> Tensor | None:
+def _folded(op: Op, producers: Producers) -> Tensor | None:
     values = [x.value for x in op.inputs if x.value is not None]
     if len(values) < len(op.inputs) or op.name in ("Position", "Window"):
         return None
@@ -65,6 +74,8 @@ def _folded(op: Op) -> Tensor | None:
     uniform = all(value.ndim == 0 for value in values)
     if uniform and op.kind is Kind.VIEW:
         return replace(op.output, value=values[0])
+    if op.name == "Reshape":
+        return replace(op.output, value=values[0].reshape(op.attributes["shape"]))
     if not (uniform and op.kind is Kind.ELEMENTWISE):
         if max(sizes) > max(_MOST_FOLDED, *(value.size for value in values)):
             return None

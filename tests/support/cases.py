@@ -90,6 +90,27 @@ def _conv(image, weights, dtype="float32", **attributes):
     return define
 
 
+def _conv_taps_last(image, weights, dtype="float32", **attributes):
+    def define(g):
+        filters = g.Transpose(g.input(*weights, dtype=dtype), perm=[0, 2, 3, 1])
+        return g.Transpose(g.Neg(g.Conv2D(g.input(*image, dtype=dtype), filters, **attributes)), perm=[0, 3, 1, 2])
+
+    return define
+
+
+def _attention(batch, length, heads=3, width=20):
+    """Its products read their operands through views, and the last transposes as it stores."""
+
+    def define(g):
+        q, k = (g.Transpose(g.input(batch, length, heads, width), perm=perm) for perm in ([0, 2, 1, 3], [0, 2, 3, 1]))
+        v = g.UnPadAkg(
+            g.BroadcastTo(g.input(heads, length, width + 2), shape=[batch, heads, length, width + 2]), tail=[0, 0, 0, 2]
+        )
+        return g.Transpose(g.MatMul(g.Tanh(g.MatMul(q, k)), v), perm=[0, 2, 1, 3])
+
+    return define
+
+
 def _transposed(shape, perm, dtype="float32"):
     return lambda g: g.Transpose(g.Add(g.input(*shape, dtype=dtype), g.input(shape[-1], dtype=dtype)), perm=perm)
 
@@ -216,6 +237,16 @@ _DEFINITIONS = {
     "matmul_shared_right": lambda g: g.MatMul(g.input(3, 5, 20), g.input(20, 7)),
     "matmul_broadcast": lambda g: g.MatMul(g.input(2, 1, 5, 9), g.MatMul(g.input(3, 9, 4), g.input(1, 4, 7))),
     **{f"matmul_bfloat16_{t:d}": _matmul(29, 70, ODD, "bfloat16", ta=t, tb=t) for t in (False, True)},
+    "matmul_attention": _attention(2, 9),
+    "matmul_attention_dynamic": _attention("n", "m"),
+    "matmul_windows": lambda g: g.MatMul(
+        *(g.Window(x, shape=[7, 7], strides=along, offset=3) for x in [g.input(300)] for along in ([30, 1], [1, 11]))
+    ),
+    "matmul_one_row_of_dots": _matmul(1, 70, ODD, tb=True),
+    "conv_taps_last": _conv_taps_last((2, 5, 6, 50), (ODD, 50, 3, 3), pad_list=[1, 1, 1, 1]),
+    "conv_taps_last_half": _conv_taps_last((1, 7, 6, 6), (4, 3, 2, 3), "bfloat16", group=2, stride=[2, 1]),
+    "conv_taps_last_wide_window": _conv_taps_last((1, 21, 20, 2), (3, 2, 20, 20)),
+    "conv_many_depthwise": _conv((1, 5, 6, 70), (70, 3, 3, 1), group=70, pad_list=[1, 2, 1, 0], dilation=[2, 1]),
     "matmul_widening": lambda g: g.MatMul(*(g.input(9, 9, dtype="float16") for _ in "ab"), dtype="float32"),
     "two_products": _two_products,
     **{f"scan_{axis}": _scans((ODD, 3, 70), axis) for axis in (0, 1, 2)},

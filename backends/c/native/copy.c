@@ -1,18 +1,6 @@
 /* Copies a tile between any two layouts; a transposition goes through registers. */
 #include "runtime.h"
-
-/* Exchanges one bit of the row number with the same bit of the lane number. */
-KY_INLINE void exchange(ky_int32 *block, const int bit) {
-    const ky_int32 lane_numbers = KY_LANE_NUMBERS, upper = (lane_numbers & bit) != 0;
-    const ky_int32 low = lane_numbers + (upper & (KY_LANES - bit)), high = low + bit;
-#pragma GCC unroll 16
-    for (int row = 0; row < KY_LANES; row++)
-        if (!(row & bit)) {
-            const ky_int32 a = block[row], b = block[row + bit];
-            block[row] = ky_shuffle(a, b, low);
-            block[row + bit] = ky_shuffle(a, b, high);
-        }
-}
+#include "transposes.h"
 
 KY_INLINE void transpose_block(char *to, int64_t to_row, const char *from, int64_t from_column, const int rows,
                                const int columns, const int size) {
@@ -22,10 +10,7 @@ KY_INLINE void transpose_block(char *to, int64_t to_row, const char *from, int64
         block[column] = size == 4 ? ky_load_32(from, rows) : ky_widen_16(ky_load_16(from, rows));
         from += column + 1 < columns ? from_column : 0;
     }
-    exchange(block, 1);
-    exchange(block, 2);
-    if (KY_LANES > 4) exchange(block, 4);
-    if (KY_LANES > 8) exchange(block, 8);
+    ky_transpose(block);
 #pragma GCC unroll 16
     for (int row = 0; row < KY_LANES; row++, to += to_row) {
         if (row == rows) break;

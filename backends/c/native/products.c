@@ -1,233 +1,139 @@
 /* Matrix products, and convolutions as products whose left operand is read from the image.
  *
- * A thread takes one block of the result at a time. For each slice of the depth it packs the right operand, which then
- * stays in the second cache, and runs strips of the left one, in the first cache, across it. The finished block goes
- * through the nest's pass while it is still cached. */
-#include "maths.h"
-#include "runtime.h"
+ * A thread takes one block of the result at a time. For each slice of the depth it packs a panel of the right operand,
+ * and runs strips of the left one across it, reading them where they lie. Meanwhile it prefetches the next panel, so
+ * weights need no packing ahead of time. Finished rows go through the nest's pass while they are still cached.
+ *
+ * The order of a sum depends on the sizes alone, not on the blocks or the threads. */
+#include "packing.c"
+#include "strips.c"
 
 enum {
-    STRIP = KY_LANES == 16 ? 12 : 6, /* the rows, and columns, of the result that the registers hold */
-    PANEL = 2 * KY_LANES,
-    SLICE = 256,
-    PITCH = SLICE + 16, /* between a strip's rows; not a power of two, so that they do not share cache sets */
-    MOST_ROWS = 384,
-    MOST_COLUMNS = 256,
+    FINISHED_TOGETHER = 48, /* rows */
+    FEWEST_CHANNELS = 8,    /* of a tap that is read in place */
     MOST_STREAMED_COLUMNS = 4096,
-    LEFT_FLOATS = 16 * PITCH,
-    RIGHT_FLOATS = SLICE * MOST_COLUMNS,
-    BLOCK_PITCH = MOST_COLUMNS + 16,
-    BLOCK_FLOATS = MOST_ROWS * BLOCK_PITCH,
 };
 
-typedef struct {
-    int64_t height, width;
-} plane;
-
-typedef struct {
-    int64_t batch, rows, columns, depth;
-    int64_t left_batch, left_row, left_depth, right_batch, right_depth, right_column, panel;
-    /* A convolution's only: */
-    plane image;
-    int64_t channels;
-    plane result, window, stride, dilation, padding;
-} geometry;
-
-typedef struct {
-    const ky_call *call;
-    const ky_services *services;
-    const geometry *shape;
-    int size;                                   /* of the operands' elements */
-    int64_t height, width, slice, across, down; /* of a block, and how many there are */
-    char *workspace;
-    int64_t thread_bytes;
-} product_job;
-
-KY_INLINE ky_float32 load_floats(const char *from, int n, const ky_factor dtype) {
-    return dtype == KY_FLOAT32   ? ky_load(float32, 32, from, n)
-           : dtype == KY_FLOAT16 ? ky_load(float16, 16, from, n)
-                                 : ky_load(bfloat16, 16, from, n);
+static block block_number(const product_job *job, int64_t number) {
+    const geometry *shape = &job->shape;
+    const ky_product *product = job->call->nest->product;
+    const int64_t batch = number / job->across / job->down, outer = batch / shape->inner, inner = batch % shape->inner;
+    const int64_t row = number / job->across % job->down * job->height, column = number % job->across * job->width;
+    const int64_t left = shape->left_offset + outer * shape->left_outer + inner * shape->left_batch;
+    const int64_t right = shape->right_offset + outer * shape->right_outer + inner * shape->right_batch;
+    return (block){ky_buffer(job->call, product->left) + (left + (job->depthwise ? column : 0)) * job->size,
+                   ky_buffer(job->call, product->right) + right * job->size,
+                   batch,
+                   row,
+                   ky_min(job->height, shape->rows - row),
+                   column,
+                   ky_min(job->width, shape->columns - column)};
 }
 
-static void fetch_run(float *to, const char *from, int64_t count, ky_factor dtype) {
-    for (int64_t at = 0; at < count; at += KY_LANES, from += KY_LANES * (dtype ? 2 : 4))
-        ky_store(float32, 32, to + at, load_floats(from, ky_lanes(count - at), dtype), ky_lanes(count - at));
+/* After the last, a slice's start is the depth. */
+static slice slice_after(const product_job *job, slice part) {
+    const int taps_last = job->shape.right_depth != 1;
+    part.start += part.channels * part.taps;
+    if (taps_last && (part.tap += part.taps) == job->whole.taps) part.tap = 0, part.channel += part.channels;
+    if (!taps_last && (part.channel += part.channels) == job->whole.channels) part.channel = 0, part.tap += part.taps;
+    part.channels = ky_min(job->first.channels, job->whole.channels - part.channel);
+    part.taps = ky_min(job->first.taps, job->whole.taps - part.tap);
+    return part;
 }
 
-/* Reads a matrix of at most SLICE by PANEL elements, or the reverse, as dense floats. Strides are in elements. */
-static void fetch(const product_job *job, float *to, int64_t pitch, const char *from, int64_t row, int64_t column,
-                  int64_t rows, int64_t columns) {
-    uint16_t halves[SLICE * 32];
-    const int size = job->size;
-    if (column != 1) {
-        const ky_cursor source = {(char *)from, row * size, column * size};
-        if (size == 4) return job->services->copy((ky_cursor){(char *)to, pitch * 4, 4}, source, rows, columns, 4);
-        job->services->copy((ky_cursor){(char *)halves, columns * 2, 2}, source, rows, columns, 2);
-        from = (char *)halves, row = columns;
-    }
-    for (; rows; rows--, to += pitch, from += row * size) fetch_run(to, from, columns, job->call->nest->product->dtype);
+/* The memory behind a panel, to be asked for within so many steps. */
+static lookahead memory_of(const product_job *job, const block *place, slice part, int64_t column, int64_t steps) {
+    const geometry *shape = &job->shape;
+    const int64_t depth = part.channels * part.taps, columns = ky_min(PANEL, shape->columns - column);
+    const char *start = right_at(job, place, part, column);
+    const int dense = has_dense_columns(job);
+    const int64_t length = (dense ? columns : depth) * job->size + (uint64_t)start % 64, runs = dense ? depth : columns;
+    const int64_t gap = ky_max(1, steps / (runs * ky_ceil_div(length, 64)));
+    return (lookahead){start - (uint64_t)start % 64,
+                       0,
+                       length,
+                       (dense ? shape->right_depth : shape->right_column) * job->size,
+                       runs,
+                       gap,
+                       shape->panel ? __INT64_MAX__ : gap};
 }
 
-/* The right operand as panels of PANEL columns. A dense one is read row by row, as the prefetcher likes. */
-static void pack_right(const product_job *job, float *to, const char *from, int64_t start, int64_t depth,
-                       int64_t column, int64_t columns) {
-    const geometry *shape = job->shape;
-    const int size = job->size;
-    if (columns % PANEL) __builtin_memset(to + columns / PANEL * PANEL * depth, 0, PANEL * depth * sizeof *to);
-    if (!shape->panel && shape->right_column == 1) {
-        from += (start * shape->right_depth + column) * size;
-        for (int64_t k = 0; k < depth; k++, to += PANEL, from += shape->right_depth * size) {
-            for (int64_t at = 0; at < columns * size; at += 64)
-                __builtin_prefetch(from + 4 * shape->right_depth * size + at);
-            for (int64_t at = 0; at < columns; at += PANEL)
-                fetch_run(to + at * depth, from + at * size, ky_min(PANEL, columns - at),
-                          job->call->nest->product->dtype);
+/* Batches follow one another down the rows; a convolution's groups lie side by side. */
+static void finish(const product_job *job, scratch *own, const block *place, float *sums, int64_t row, int64_t rows,
+                   int64_t column, int64_t columns) {
+    job->services->finish(job->call, (ky_cursor){(char *)sums, PANEL * sizeof *sums, sizeof *sums},
+                          place->row + row + (job->convolution ? 0 : place->batch * job->shape.rows), rows,
+                          column + (job->convolution ? place->batch * job->shape.columns : 0), columns,
+                          (char *)(own + 1));
+}
+
+static void multiply_panel(const product_job *job, scratch *own, const block *place, sweep *work, int64_t column,
+                           int last) {
+    const int64_t columns = ky_min(PANEL, job->shape.columns - column);
+    float *sums = own->sums + (column - place->column) * MOST_ROWS;
+    /* The rows are shared out evenly, so that no strip is too short to keep the multipliers busy. */
+    const int64_t count = ky_ceil_div(place->rows, STRIP), height = place->rows / count, taller = place->rows % count;
+    for (int64_t strip = 0, row = 0, finished = 0; strip < count; strip++) {
+        const int rows = height + (strip < taller);
+        (job->depthwise ? filter_strip : multiply_strip)(sums + (row - finished) * PANEL, own->rows + row, own->right,
+                                                         rows, columns, work);
+        row += rows;
+        if (last && (row - finished >= FINISHED_TOGETHER || row == place->rows)) {
+            finish(job, own, place, sums, finished, row - finished, column, columns);
+            sums += work->add ? (row - finished) * PANEL : 0, finished = row;
         }
-        return;
-    }
-    for (int64_t at = 0, count; at < columns; at += count) {
-        int64_t offset = (column + at) * shape->right_column, row = shape->right_depth, step = shape->right_column;
-        count = ky_min(PANEL - at % PANEL, columns - at);
-        if (shape->panel) {
-            const int64_t within = (column + at) % shape->panel, first = column + at - within;
-            row = ky_min(shape->panel, shape->columns - first), step = 1, offset = first * shape->depth + within;
-            count = ky_min(count, row - within);
-        }
-        fetch(job, to + at / PANEL * PANEL * depth + at % PANEL, PANEL, from + (offset + start * row) * size, row, step,
-              depth, count);
     }
 }
 
-/* One row of a convolution's left operand: what the window sees at one pixel, as runs of adjacent elements. */
-static void fetch_window(const product_job *job, float *to, const char *from, int64_t pixel, int64_t start,
-                         int64_t depth) {
-    const geometry *shape = job->shape;
-    const int64_t channels = shape->left_batch, line = pixel / shape->result.width;
-    const int64_t top = line % shape->result.height * shape->stride.height - shape->padding.height;
-    const int64_t left = pixel % shape->result.width * shape->stride.width - shape->padding.width;
-    const int64_t first_line = line / shape->result.height * shape->image.height;
-    const int adjacent = shape->dilation.width == 1 && channels == shape->channels;
-    int64_t channel = start % channels, i = start / channels / shape->window.width,
-            j = start / channels % shape->window.width;
-    while (depth) {
-        const int64_t y = top + i * shape->dilation.height, x = left + j * shape->dilation.width;
-        const int inside = y >= 0 && y < shape->image.height && x >= 0 && x < shape->image.width;
-        const int64_t taps = inside && adjacent ? ky_min(shape->window.width - j, shape->image.width - x) : 1;
-        const int64_t count = ky_min(taps * channels - channel, depth);
-        const int64_t offset = ((first_line + y) * shape->image.width + x) * shape->channels + channel;
-        inside ? fetch_run(to, from + offset * job->size, count, job->call->nest->product->dtype)
-               : (void)__builtin_memset(to, 0, count * sizeof *to);
-        to += count, depth -= count, channel = 0;
-        if ((j += taps) == shape->window.width) j = 0, i++;
-    }
-}
-
-static void pack_left(const product_job *job, float *to, const char *from, int64_t row, int rows, int64_t start,
-                      int64_t depth) {
-    const geometry *shape = job->shape;
-    if (job->call->nest->product->convolution)
-        for (int k = 0; k < rows; k++) fetch_window(job, to + k * PITCH, from, row + k, start, depth);
-    else
-        fetch(job, to, PITCH, from + (row * shape->left_row + start * shape->left_depth) * job->size, shape->left_row,
-              shape->left_depth, rows, depth);
-}
-
-/* Each slice is summed from zero and then added to the block, which keeps long sums accurate. */
-KY_INLINE void multiply_strip(float *block, const float *left, const float *right, int64_t depth, int64_t columns,
-                              int add, const int rows) {
-    for (; columns > 0; columns -= PANEL, block += PANEL) {
-        ky_float32 sums[STRIP][2];
-#pragma GCC unroll 12
-        for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = ky_splat_float32(0);
-        for (int64_t k = 0; k < depth; k++, right += PANEL) {
-            const ky_float32 low = ((const ky_float32 *)right)[0], high = ((const ky_float32 *)right)[1];
-#pragma GCC unroll 12
-            for (int row = 0; row < rows; row++) {
-                const ky_float32 factor = ky_splat_float32(left[row * PITCH + k]);
-                sums[row][0] = ky_fma(factor, low, sums[row][0]);
-                sums[row][1] = ky_fma(factor, high, sums[row][1]);
+static void multiply_block(const product_job *job, scratch *own, const block *place, const block *following) {
+    const int64_t end = place->column + place->columns;
+    locate_left(job, own, place);
+    slice part = job->first;
+    do {
+        const slice next = slice_after(job, part);
+        const int64_t depth = part.channels * part.taps, last = next.start == job->shape.depth;
+        const int64_t steps = ky_ceil_div(place->rows, STRIP) * (PANEL / WIDE) * depth;
+        if (!job->in_place && depth) pack_left(job, own->left, place, part);
+        for (int64_t column = place->column; column < end; column += PANEL) {
+            sweep work = {own->taps, {.channels = depth, .taps = 1}, part.start > 0, {.wait = __INT64_MAX__}};
+            if (job->in_place) work.taps += part.tap, work.part = part;
+            if (depth) {
+                pack_right(job, own, place, part, column, ky_min(PANEL, end - column));
+                if (column + PANEL < end)
+                    work.ahead = memory_of(job, place, part, column + PANEL, steps);
+                else if (!last)
+                    work.ahead = memory_of(job, place, next, place->column, steps);
+                else if (following)
+                    work.ahead = memory_of(job, following, job->first, following->column, steps);
             }
+            multiply_panel(job, own, place, &work, column, last);
         }
-#pragma GCC unroll 12
-        for (int row = 0; row < rows; row++) {
-            ky_float32 *out = (ky_float32 *)(block + row * BLOCK_PITCH);
-            if (add) sums[row][0] += out[0], sums[row][1] += out[1];
-            out[0] = sums[row][0], out[1] = sums[row][1];
-        }
-    }
+        part = next;
+    } while (part.start < job->shape.depth);
 }
 
-static void multiply_rows(float *block, const float *left, const float *right, int64_t depth, int64_t columns, int add,
-                          int rows) {
-    if (rows == STRIP) return multiply_strip(block, left, right, depth, columns, add, STRIP);
-    for (; rows >= 4; rows -= 4, block += 4 * BLOCK_PITCH, left += 4 * PITCH)
-        multiply_strip(block, left, right, depth, columns, add, 4);
-    for (; rows; rows--, block += BLOCK_PITCH, left += PITCH)
-        multiply_strip(block, left, right, depth, columns, add, 1);
+static int streams(const product_job *job) {
+    return job->shape.rows == 1 && job->in_place && !job->convolution && !job->shape.panel;
 }
 
-/* One row uses each element of the right operand once, so packing would only be a second pass over it. */
-static int streams(const ky_call *call, const geometry *shape) {
-    return shape->rows == 1 && shape->right_column == 1 && !shape->panel && !call->nest->product->dtype;
-}
-
-KY_INLINE void add_rows(float *sums, const float *left, const float *right, int64_t pitch, int64_t columns,
-                        const int count) {
-    for (int64_t at = 0; at < columns; at += KY_LANES) {
-        ky_float32 sum = *(ky_float32 *)(sums + at);
-#pragma GCC unroll 8
-        for (int k = 0; k < count; k++)
-            sum = ky_fma(ky_splat_float32(left[k]),
-                         ky_load(float32, 32, right + k * pitch + at, ky_lanes(columns - at)), sum);
-        *(ky_float32 *)(sums + at) = sum;
-    }
-}
-
-static void stream_row(float *block, float *sums, const float *left, const float *right, int64_t pitch, int64_t depth,
-                       int64_t columns, int add) {
-    __builtin_memset(sums, 0, ky_round_up(columns, KY_LANES) * sizeof *sums);
-    int64_t k = 0;
-    for (; k + 8 <= depth; k += 8) add_rows(sums, left + k, right + k * pitch, pitch, columns, 8);
-    for (; k < depth; k++) add_rows(sums, left + k, right + k * pitch, pitch, columns, 1);
-    for (int64_t at = 0; at < columns; at += KY_LANES)
-        *(ky_float32 *)(block + at) =
-            *(ky_float32 *)(sums + at) + (add ? *(ky_float32 *)(block + at) : ky_splat_float32(0));
+static void stream_block(const product_job *job, scratch *own, const block *place) {
+    const geometry *shape = &job->shape;
+    const float *left = (const float *)place->left,
+                *right = (const float *)right_at(job, place, job->first, place->column);
+    if (has_dense_columns(job))
+        stream_rows(own->sums, own->right, left, right, shape->right_depth, shape->depth, place->columns);
+    else
+        stream_columns(own->sums, left, right, shape->right_column, shape->depth, place->columns);
+    finish(job, own, place, own->sums, 0, 1, place->column, place->columns);
 }
 
 static void multiply_blocks(const void *context, int64_t begin, int64_t end, int thread) {
     const product_job *job = context;
-    const geometry *shape = job->shape;
-    const ky_product *product = job->call->nest->product;
-    float *left = (float *)(job->workspace + thread * job->thread_bytes), *right = left + LEFT_FLOATS;
-    float *block = right + RIGHT_FLOATS;
-    for (; begin < end; begin++) {
-        const int64_t batch = begin / job->across / job->down;
-        const int64_t row = begin / job->across % job->down * job->height,
-                      rows = ky_min(job->height, shape->rows - row);
-        const int64_t column = begin % job->across * job->width, columns = ky_min(job->width, shape->columns - column);
-        const char *a = ky_buffer(job->call, product->left) + batch * shape->left_batch * job->size;
-        const char *b = ky_buffer(job->call, product->right) + batch * shape->right_batch * job->size;
-        if (!shape->depth) __builtin_memset(block, 0, BLOCK_FLOATS * sizeof *block);
-        for (int64_t start = 0; start < shape->depth; start += job->slice) {
-            const int64_t depth = ky_min(job->slice, shape->depth - start);
-            if (streams(job->call, shape)) {
-                const float *from = (const float *)b + start * shape->right_depth + column;
-                pack_left(job, left, a, row, 1, start, depth);
-                stream_row(block, right, left, from, shape->right_depth, depth, columns, start > 0);
-                continue;
-            }
-            pack_right(job, right, b, start, depth, column, columns);
-            for (int64_t strip = 0; strip < rows; strip += STRIP) {
-                const int count = ky_min(STRIP, rows - strip);
-                pack_left(job, left, a, row + strip, count, start, depth);
-                multiply_rows(block + strip * BLOCK_PITCH, left, right, depth, columns, start > 0, count);
-            }
-        }
-        /* Batches follow one another down the rows; a convolution's groups lie side by side. */
-        job->services->finish(job->call, (ky_cursor){(char *)block, BLOCK_PITCH * sizeof *block, sizeof *block},
-                              row + (product->convolution ? 0 : batch * shape->rows), rows,
-                              column + (product->convolution ? batch * shape->columns : 0), columns,
-                              (char *)(block + BLOCK_FLOATS));
+    scratch *own = (scratch *)(job->workspace + thread * job->thread_bytes);
+    for (block place = block_number(job, begin), next; begin < end; place = next) {
+        next = block_number(job, ++begin);
+        streams(job) ? stream_block(job, own, &place)
+                     : multiply_block(job, own, &place, next.batch < job->shape.batch ? &next : 0);
     }
 }
 
@@ -236,26 +142,60 @@ static int64_t block_size(int64_t length, int64_t count, int64_t unit) {
     return ky_round_up(ky_ceil_div(length, count), unit);
 }
 
-int ky_products(const ky_call *call, const ky_services *services) {
-    const geometry *shape = (const geometry *)(call->scalars + call->nest->scalars);
-    if (!shape->batch || !shape->rows || !shape->columns) return 1;
-    product_job job = {call, services, shape, call->nest->product->dtype ? 2 : 4};
-    int64_t down = ky_ceil_div(shape->rows, MOST_ROWS);
-    int64_t across = ky_ceil_div(shape->columns, streams(call, shape) ? MOST_STREAMED_COLUMNS : MOST_COLUMNS);
-    /* Few blocks are cut further until the threads get equal shares. No sum's order depends on this. */
-    for (int64_t count; (count = shape->batch * down * across) < 4 * call->threads && count % call->threads;) {
+/* An even part of a length, of at most `most`; in whole vectors if that is little smaller. */
+static int64_t part_size(int64_t length, int64_t most) {
+    const int64_t unit = most >= 32 ? 16 : 1;
+    return length <= most ? length : block_size(length, ky_ceil_div(length, most / unit * unit), unit);
+}
+
+static void choose_slices(product_job *job) {
+    const geometry *shape = &job->shape;
+    const int64_t taps = job->convolution ? shape->window.height * shape->window.width : 1;
+    job->whole = (slice){.channels = shape->depth / taps, .taps = taps};
+    slice *first = &job->first;
+    if (shape->right_depth == 1) {
+        first->channels = part_size(job->whole.channels, SLICE);
+        first->taps = first->channels < job->whole.channels ? 1 : part_size(taps, SLICE / ky_max(first->channels, 1));
+    } else {
+        first->taps = part_size(taps, SLICE);
+        first->channels = first->taps < taps ? 1 : part_size(job->whole.channels, SLICE / taps);
+    }
+    job->in_place = job->dtype == KY_FLOAT32 && shape->left_depth == 1 && taps <= MOST_TAPS;
+    job->depthwise = job->in_place && job->convolution && shape->columns == 1 && job->whole.channels == 1;
+    job->in_place &= job->depthwise || taps == 1 || first->channels >= FEWEST_CHANNELS;
+}
+
+/* Few blocks are cut further until the threads get equal shares. */
+static void choose_blocks(product_job *job) {
+    const geometry *shape = &job->shape;
+    const int64_t threads = job->call->threads;
+    const int64_t widest = streams(job) ? MOST_STREAMED_COLUMNS : job->in_place ? PANEL : MOST_PANELS * PANEL;
+    int64_t down = ky_ceil_div(shape->rows, MOST_ROWS), across = ky_ceil_div(shape->columns, widest);
+    for (int64_t count; (count = shape->batch * down * across) < 8 * threads && count % threads;) {
         const int64_t height = shape->rows / down, width = shape->columns / across;
-        if (width >= 2 * PANEL && (width >= height || height < 2 * STRIP))
+        if (width >= 2 * PANEL && (width >= height || height < 4 * STRIP))
             across++;
-        else if (height >= 2 * STRIP)
+        else if (height >= 4 * STRIP)
             down++;
         else
             break;
     }
-    job.height = block_size(shape->rows, down, STRIP), job.down = ky_ceil_div(shape->rows, job.height);
-    job.width = block_size(shape->columns, across, PANEL), job.across = ky_ceil_div(shape->columns, job.width);
-    job.slice = block_size(shape->depth, ky_max(1, ky_ceil_div(shape->depth, SLICE)), 16);
-    job.thread_bytes = (LEFT_FLOATS + RIGHT_FLOATS + BLOCK_FLOATS) * sizeof(float) + call->staging;
+    job->height = block_size(shape->rows, down, 1), job->down = ky_ceil_div(shape->rows, job->height);
+    job->width = block_size(shape->columns, across, PANEL), job->across = ky_ceil_div(shape->columns, job->width);
+}
+
+int ky_products(const ky_call *call, const ky_services *services) {
+    const ky_product *product = call->nest->product;
+    product_job job = {call, services, .dtype = product->dtype, .size = product->dtype == KY_FLOAT32 ? 4 : 2,
+                       .convolution = product->convolution};
+    geometry *shape = &job.shape;
+    __builtin_memcpy(shape, call->scalars + call->nest->scalars,
+                     job.convolution ? sizeof *shape : __builtin_offsetof(geometry, image));
+    if (!shape->batch || !shape->rows || !shape->columns) return 1;
+    choose_slices(&job);
+    if (job.depthwise) shape->columns = shape->batch, shape->right_column = shape->right_batch, shape->batch = 1;
+    choose_blocks(&job);
+    job.thread_bytes = sizeof(scratch) + call->staging;
     if (!(job.workspace = services->workspace(call->threads * job.thread_bytes))) return 0;
     const double cycles =
         (double)shape->batch * (shape->rows + 8) * shape->columns * (shape->depth + call->nest->cost) / KY_LANES;

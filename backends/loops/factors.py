@@ -1,0 +1,105 @@
+"""How a product reads its operands: where they lie, behind the views that its strides can express."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import product as pairs
+from typing import NamedTuple
+
+from kernelyard.backends.ir.graph import Op, Tensor
+from kernelyard.backends.ir.ops import Kind
+from kernelyard.backends.ir.sizes import Size, dense_strides, product, quotient
+from kernelyard.backends.loops import index
+from kernelyard.backends.loops.index import Index, Tangled
+from kernelyard.backends.loops.kernel import Geometry
+from kernelyard.backends.loops.roots import behind_reshapes
+
+_MOST_VIEWS = 8
+
+
+class View(NamedTuple):
+    """Where in `source` each element of an operand lies."""
+
+    source: Tensor
+    at: Index
+    offset: Size = 0
+
+
+class _Matrices(NamedTuple):
+    """An operand's strides. Its batch may be `inner` matrices, again and again."""
+
+    view: View
+    inner: Size | None
+    outer: Size
+    strides: tuple[Size, Size, Size]
+
+
+def factors(op: Op, producers: Mapping[Tensor, Op]) -> tuple[tuple[Tensor, Tensor], Geometry]:
+    """The two tensors that must be in memory for a product, and its sizes and strides in them."""
+    left, right = (list(_views(operand, producers))[::-1] for operand in op.inputs)
+    return _convolution(op, left, right) if op.name == "Conv2D" else _matrix_product(op, left, right)
+
+
+def _views(tensor: Tensor, producers: Mapping[Tensor, Op]) -> Iterator[View]:
+    """The operand itself, then ever further back."""
+    yield (view := View(behind_reshapes(tensor, producers), index.flat(tensor.size)))
+    with suppress(Tangled):
+        for _ in range(_MOST_VIEWS):
+            op = producers.get(view.source)
+            if not op or not (op.kind is Kind.VIEW or op.name == "Window") or 0 in (op.output.size, op.inputs[0].size):
+                return
+            at = index.remap(view.at, index.viewed(op))
+            yield (view := View(behind_reshapes(op.inputs[0], producers), at, op.attributes.get("offset", 0)))
+            if op.name == "Window":  # its positions need not follow its operand's axes
+                return
+
+
+def _matrices(operand: Tensor, view: View, transposed: bool) -> _Matrices | None:
+    """None unless each matrix has one stride down and another along, of which one is 1."""
+    height, width = operand.shape[-2:]
+    area = height * width
+    if view.at == index.flat(operand.size):
+        inner, batch, outer, down, along = None, area, area, width, 1
+    else:
+        extra = index.cuts(view.at) - {1, width, area, operand.size}
+        cut = next(iter(extra), area)
+        inner = quotient(cut, area) if extra else None
+        if len(extra) > 1 or (extra and inner is None):
+            return None
+        batch, outer = index.stride_at(view.at, area), index.stride_at(view.at, cut)
+        down, along = (index.stride_at(view.at, at) if size != 1 else 1 for at, size in ((width, height), (1, width)))
+        if 1 not in (down, along):
+            return None
+    if len(operand.shape) == 2:
+        batch = outer = 0
+    return _Matrices(view, inner, outer, (batch, along, down) if transposed else (batch, down, along))
+
+
+def _matrix_product(op: Op, lefts: list[View], rights: list[View]) -> tuple[tuple[Tensor, Tensor], Geometry]:
+    panel = op.attributes["panel"]
+    sides = zip(op.inputs, (lefts, rights[-1:] if panel else rights), ("transpose_a", "transpose_b"), strict=True)
+    ways = ([it for view in views if (it := _matrices(x, view, op.attributes[flag]))] for x, views, flag in sides)
+    a, b = next((a, b) for a, b in pairs(*ways) if a.inner is None or b.inner in (None, a.inner))
+    inner = a.inner or b.inner or 1
+    left_outer, right_outer = (it.outer if it.inner else it.outer * inner for it in (a, b))
+    *batches, rows, columns = op.output.shape
+    depth = op.inputs[0].shape[-2 if op.attributes["transpose_a"] else -1]
+    placing = (inner, left_outer, right_outer, a.view.offset, b.view.offset)
+    geometry = Geometry(product(batches), rows, columns, depth, a.strides, b.strides, panel, placing)
+    return (a.view.source, b.view.source), geometry
+
+
+def _convolution(op: Op, images: list[View], filters: list[View]) -> tuple[tuple[Tensor, Tensor], Geometry]:
+    x, weights = op.inputs
+    groups, pads = op.attributes["groups"], op.attributes["pads"]
+    *pixels, count = op.output.shape
+    assert isinstance(count, int)
+    columns, depth, taps = count // groups, dense_strides(weights.shape)[0], product(weights.shape[1:3])
+    dense = index.flat(weights.size)
+    taps_last = index.remap(dense, index.strided((count, taps, weights.shape[3]), (depth, 1, taps)))
+    a = next(view for view in images if view.at == index.flat(x.size))
+    b = next(view for view in filters if view.at in (dense, taps_last))
+    window = (*x.shape[1:], *pixels[1:], *weights.shape[1:3], *op.attributes["stride"], *op.attributes["dilation"])
+    left, right = (weights.shape[3], 0, 1), (columns * depth, 1 if b.at == dense else taps, depth)
+    placing = (1, left[0], right[0], a.offset, b.offset)
+    geometry = Geometry(groups, product(pixels), columns, depth, left, right, 0, placing, (*window, pads[0], pads[2]))
+    return (a.source, b.source), geometry
