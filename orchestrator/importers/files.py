@@ -29,7 +29,7 @@ class Source:
 
 
 def read_sources(paths: Iterable[Path | builder.Graph | Source]) -> Iterator[Source]:
-    """One source for each file, in order. A folder gives its descriptions and graphs, sorted by path."""
+    """One source for each file, in order. A folder gives its descriptions, graphs and models, sorted by path."""
     for path in paths:
         if isinstance(path, builder.Graph | Source):
             yield path if isinstance(path, Source) else _built_by_hand(path)
@@ -40,7 +40,9 @@ def read_sources(paths: Iterable[Path | builder.Graph | Source]) -> Iterator[Sou
         found = [
             source for file in _candidates(path) for source in _read(file, optional=file.suffix.lower() == ".json")
         ]
-        yield from found or [Source(path, error="the folder holds no description (.info) or graph (.json)")]
+        yield from found or [
+            Source(path, error="the folder holds no description (.info), graph (.json) or model (.onnx)")
+        ]
 
 
 def _built_by_hand(graph: builder.Graph) -> Source:
@@ -59,7 +61,7 @@ def _candidates(folder: Path) -> list[Path]:
             [
                 Path(parent, name)
                 for name in names
-                if name.lower().endswith((".info", ".json"))
+                if name.lower().endswith((".info", ".json", ".onnx"))
                 and not name.startswith(".")
                 and not name.endswith("_split.json")
             ]
@@ -69,6 +71,10 @@ def _candidates(folder: Path) -> list[Path]:
 
 def _read(path: Path, optional: bool) -> list[Source]:
     """Nothing, for an `optional` file that is JSON of some other kind."""
+    if path.suffix.lower() == ".onnx":
+        from kernelyard.orchestrator.importers import onnx_model  # which imports this module
+
+        return [onnx_model.read(path)]
     try:
         graph = _graph(parse(read_text(path)), path.stem)
     except InputError as error:

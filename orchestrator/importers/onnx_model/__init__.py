@@ -1,0 +1,43 @@
+"""Reads ONNX models. `onnx` itself is imported only when one is read."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kernelyard.backends.errors import InputError
+from kernelyard.backends.ir.graph import Graph
+from kernelyard.backends.ir.meanings import Array
+from kernelyard.orchestrator.importers.files import Source
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from kernelyard.orchestrator.importers.onnx_model.model import Model
+
+
+def read(model: Path | ModelProto) -> Source:
+    """The model's unfused graph, or why it has none."""
+    path = model if isinstance(model, Path) else Path("model.onnx")
+    try:
+        opened = _opened(model)
+        return Source(path, opened.graph(), companions=opened.weights.companions)
+    except InputError as error:
+        return Source(path, error=str(error))
+
+
+def read_with_parameters(model: Path | ModelProto) -> tuple[Graph, dict[str, Array]]:
+    """The graph with its floating-point initializers as further inputs, and their values.
+
+    One whose value decides a shape stays a constant.
+    """
+    return _opened(model).graph_with_parameters()
+
+
+def _opened(model: Path | ModelProto) -> Model:
+    if find_spec("onnx") is None:
+        raise InputError("reading an ONNX model needs the onnx package: pip install 'kernelyard[onnx]'")
+    from kernelyard.orchestrator.importers.onnx_model.model import Model
+
+    return Model(model)

@@ -1,0 +1,133 @@
+"""Ops that read or write at indices. A negative index counts from the end; one out of range reads 0 and writes nothing."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from kernelyard.backends.errors import InputError
+from kernelyard.backends.ir.dtypes import FLOATS
+from kernelyard.backends.ir.sizes import Size, dense_strides, product
+from kernelyard.orchestrator.importers.onnx_model.rules.slices import Cut, cut
+from kernelyard.orchestrator.importers.onnx_model.table import rule
+from kernelyard.orchestrator.importers.onnx_model.writer import ModelWriter
+from kernelyard.orchestrator.vocabulary.call import axis_of
+from kernelyard.orchestrator.vocabulary.expression import Value
+
+_DIGIT_BITS, _COUNT_BITS = 6, 32
+_DIGIT_WEIGHTS = np.ldexp(1.0, np.arange(2**_DIGIT_BITS) * _COUNT_BITS - 1020)
+"""Each outweighs any number of the one before."""
+
+
+@rule("Gather")
+def gather(g: ModelWriter, x: Value, indices: Value, *, axis: int) -> Any:
+    axis = axis_of(axis, len(x.shape))
+    size, known = x.shape[axis], g.peek(indices)
+    if isinstance(size, int) and known is not None and known.size and not -size <= known.min() <= known.max() < size:
+        raise InputError(f"an index is out of range for a size of {size}")
+    return g.Gather(x, indices, axis=axis)
+
+
+def _rows(g: ModelWriter, base: Value, axes: Sequence[tuple[Value, Size, Size]], count: Size) -> Any:
+    """`base` plus each index times its axis's stride, or `count` where an index is outside its axis's size."""
+    inside = []
+    for indices, size, stride in axes:
+        indices = g.cast(indices, "int64")
+        inside.append(g.LogicalAnd(indices >= size * -1, indices < size))
+        base = base + g.Select(indices < 0, indices + size, indices) * stride
+    return g.Select(reduce(g.LogicalAnd, inside), base, count) if inside else base
+
+
+def _element_places(g: ModelWriter, x: Value, indices: Value, axis: int) -> Any:
+    axis, strides = axis_of(axis, len(x.shape)), dense_strides(x.shape)
+    base = g.Position(shape=indices.shape, strides=[*strides[:axis], 0, *strides[axis + 1 :]])
+    return _rows(g, base, [(indices, x.shape[axis], strides[axis])], product(x.shape))
+
+
+def _tuple_places(g: ModelWriter, x: Value, indices: Value, batch_dims: int) -> tuple[Any, Any]:
+    """`x` as a matrix, and the row that each tuple of indices names."""
+    *outer, depth = indices.shape
+    end = batch_dims + g.static(depth, "the length of its index tuples")
+    strides, count = dense_strides(x.shape[:end]), product(x.shape[:end])
+    axes = [
+        (g.reshape(cut(g, indices, {len(outer): Cut(axis - batch_dims, 1)}), outer), x.shape[axis], strides[axis])
+        for axis in range(batch_dims, end)
+    ]
+    steps = [strides[axis] if axis < batch_dims and x.shape[axis] != 1 else 0 for axis in range(len(outer))]
+    return g.reshape(x, [count, product(x.shape[end:])]), _rows(g, g.Position(shape=outer, strides=steps), axes, count)
+
+
+@rule("GatherElements")
+def gather_elements(g: ModelWriter, x: Value, indices: Value, *, axis: int) -> Any:
+    return g.Gather(g.reshape(x, [product(x.shape)]), _element_places(g, x, indices, axis))
+
+
+@rule("GatherND")
+def gather_nd(g: ModelWriter, x: Value, indices: Value, *, batch_dims: int = 0) -> Any:
+    rest = x.shape[batch_dims + g.static(indices.shape[-1], "the length of its index tuples") :]
+    return g.reshape(g.Gather(*_tuple_places(g, x, indices, batch_dims)), [*indices.shape[:-1], *rest])
+
+
+def _last_writers(g: ModelWriter, rows: Value, count: Size) -> Any:
+    """For each of `count` rows, the last place in `rows` that names it, or -1.
+
+    The only scatter is a sum, so the greatest place is found a digit at a time, from sums of the digits' weights.
+    """
+    [length] = rows.shape
+    places, leading = g.count(length), g.constant(True)
+    bits = (length - 1).bit_length() if isinstance(length, int) else _COUNT_BITS
+    for shift in reversed(range(0, bits, _DIGIT_BITS)):
+        digits = g.FloorMod(g.FloorDiv(places, 2**shift), 2**_DIGIT_BITS)
+        weights = g.Select(leading, g.Gather(g.constant(_DIGIT_WEIGHTS), digits), 0)
+        totals = g.UnsortedSegmentSum(weights, rows, num_segments=count)
+        leading = g.Gather(totals, rows) * 2.0**-_COUNT_BITS < weights
+    return g.UnsortedSegmentSum(g.Select(leading, places + 1, 0), rows, num_segments=count) - 1
+
+
+def _scattered(g: ModelWriter, matrix: Value, rows: Value, updates: Value, reduction: str) -> Any:
+    count, width = matrix.shape
+    rows = g.reshape(rows, [product(rows.shape)])
+    updates = g.reshape(updates, [rows.shape[0], width])
+    if reduction == "add":
+        return matrix + g.UnsortedSegmentSum(updates, rows, num_segments=count)
+    if reduction != "none":
+        raise InputError(f"the reduction {reduction!r:.40} is not supported, only 'none' and 'add'")
+    writers = _last_writers(g, rows, count)
+    return g.Select(g.along(writers, 0, 2) < 0, matrix, g.Gather(updates, writers))
+
+
+@rule("ScatterElements", "Scatter")
+def scatter_elements(
+    g: ModelWriter, x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
+) -> Any:
+    column = g.reshape(x, [product(x.shape), 1])
+    return g.reshape(_scattered(g, column, _element_places(g, x, indices, axis), updates, reduction), x.shape)
+
+
+@rule("ScatterND")
+def scatter_nd(g: ModelWriter, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Any:
+    return g.reshape(_scattered(g, *_tuple_places(g, x, indices, 0), updates, reduction), x.shape)
+
+
+@rule("TensorScatter")
+def tensor_scatter(
+    g: ModelWriter, cache: Value, update: Value, starts: Value | None = None, *, axis: int, mode: str
+) -> Any:
+    rank = len(cache.shape)
+    axis = axis_of(axis, rank)
+    sources = g.Position(shape=cache.shape, strides=[int(other == axis) for other in range(rank)])
+    sources = sources if starts is None else sources - g.along(starts, 0, rank)
+    sources = {"linear": sources, "circular": g.FloorMod(sources, cache.shape[axis])}[mode]
+    written = g.LogicalAnd(sources >= 0, sources < update.shape[axis])
+    return g.Select(written, gather_elements(g, update, sources, axis=axis), cache)
+
+
+@rule("OneHot")
+def one_hot(g: ModelWriter, indices: Value, depth: Value, values: Value, *, axis: int) -> Any:
+    [count], rank = g.sizes(depth), len(indices.shape) + 1
+    count, axis = int(count) if depth.dtype in FLOATS and isinstance(count, float) else count, axis_of(axis, rank)
+    indices = g.reshape(g.cast(indices, "int64"), [*indices.shape[:axis], 1, *indices.shape[axis:]])
+    indices = g.Select(indices < 0, indices + count, indices) if g.version >= 11 else indices
+    off, on = (g.Gather(values, place) for place in (0, 1))
+    return g.Select(indices == g.along(g.count(count), axis, rank), on, off)

@@ -1,0 +1,102 @@
+"""A model's tensors as arrays: read-only views of its mapped files, where they are large."""
+
+import math
+import os
+import stat
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto, numpy_helper
+
+from kernelyard.backends.errors import InputError
+from kernelyard.backends.ir.dtypes import DTYPES
+from kernelyard.backends.ir.graph import check_limits
+from kernelyard.backends.ir.meanings import Array
+from kernelyard.orchestrator.importers.onnx_model.wire import OWN_FILE
+
+_NUMPY_NAMES = {"float": "float32", "double": "float64"}
+_NAMES = {code: _NUMPY_NAMES.get(name.lower(), name.lower()) for name, code in TensorProto.DataType.items()}
+
+
+def dtype_name(code: int) -> str:
+    """Our name for one of ONNX's element types, which we may not support."""
+    return _NAMES.get(code, f"number {code}")
+
+
+def dtype_of(code: int) -> str:
+    """Our dtype for one of ONNX's element types."""
+    if (name := dtype_name(code)) not in DTYPES:
+        raise InputError(f"the element type {name} is not supported")
+    return name
+
+
+def code_of(dtype: str) -> int:
+    """ONNX's element type for one of our dtypes."""
+    return next(code for code, name in _NAMES.items() if name == dtype)
+
+
+class Weights:
+    """Maps each file once. `path` is the model's, unless it was given in memory."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._files: dict[Path, Array] = {}
+
+    @property
+    def companions(self) -> tuple[Path, ...]:
+        """The external data files that have been used."""
+        return tuple(path for path in self._files if path != self._path)
+
+    def mapped(self, path: Path) -> Array:
+        """A whole file, as bytes."""
+        if path not in self._files:
+            subject = "it" if path == self._path else f"its external data file {path}"
+            try:
+                status = path.stat()
+                if not stat.S_ISREG(status.st_mode) or not status.st_size:
+                    raise InputError(f"{subject} is {'empty' if stat.S_ISREG(status.st_mode) else 'not a plain file'}")
+                self._files[path] = np.memmap(path, np.uint8, "r")
+            except OSError as error:
+                advice = "" if path == self._path else "; keep it beside the model"
+                raise InputError(f"{subject} cannot be read: {error.strerror}{advice}") from None
+        return self._files[path]
+
+    def array(self, tensor: TensorProto) -> Array:
+        dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
+        check_limits(dtype, shape)
+        try:
+            if tensor.data_location == TensorProto.EXTERNAL:
+                return self._external(tensor, dtype, shape)
+            return np.asarray(numpy_helper.to_array(tensor)).view(dtype)
+        except ValueError:
+            raise InputError(f"the tensor {tensor.name!r:.80} does not hold the data of {dtype}{list(shape)}") from None
+
+    def _external(self, tensor: TensorProto, dtype: str, shape: tuple[int, ...]) -> Array:
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        offset, length = int(place.get("offset") or 0), math.prod(shape) * np.dtype(dtype).itemsize
+        if offset < 0 or int(place.get("length") or length) != length:
+            raise ValueError
+        if not length:
+            return np.zeros(shape, dtype)
+        path = self._located(place.get("location", OWN_FILE))
+        file = self.mapped(path)
+        if file[:24].tobytes() == b"version https://git-lfs.":
+            raise InputError(f"its external data file {path} is a Git LFS pointer; fetch it with `git lfs pull`")
+        if offset + length > file.size:
+            raise InputError(
+                f"its external data file {path} is truncated: it has {file.size:,} bytes, "
+                f"and {tensor.name!r:.80} ends at {offset + length:,}"
+            )
+        return np.ndarray(shape, dtype, file, offset)
+
+    def _located(self, location: str) -> Path:
+        """A link may also lead to where the model's own link leads, as in Hugging Face's cache."""
+        if self._path is None:
+            raise InputError("a model given in memory must hold its weights; load it with its external data")
+        if location == OWN_FILE:
+            return self._path
+        path = self._path.parent / location
+        folders = (os.path.realpath(self._path.parent), Path(os.path.realpath(self._path)).parent)
+        if Path(location).is_absolute() or not any(map(Path(os.path.realpath(path)).is_relative_to, folders)):
+            raise InputError(f"its external data {location!r:.200} lies outside the model's folder")
+        return path
