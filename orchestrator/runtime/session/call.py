@@ -10,8 +10,9 @@ from kernelyard.backends.errors import InputError, UsageError
 from kernelyard.backends.ir.dimensions import bind_dimensions, shape_at
 from kernelyard.backends.ir.graph import Graph
 from kernelyard.orchestrator.importers.interface import Form
+from kernelyard.orchestrator.runtime.program import _is_on_device
 from kernelyard.orchestrator.runtime.session.phase import Phase
-from kernelyard.orchestrator.runtime.session.resident import Resident, is_on_device
+from kernelyard.orchestrator.runtime.session.resident import Resident
 
 Values: TypeAlias = tuple[Any, ...]
 Picker: TypeAlias = Callable[[Values, Values], Any]
@@ -31,7 +32,7 @@ class Call:
         places = {name: place for place, name in enumerate([*self.arguments, *parameters])}
         order = [places[x.name] for x in phase.inputs]
         self._order = None if order == sorted(order) else itemgetter(*order)
-        self._program = phase.program or self._check
+        self._program: Callable[..., Values] = phase.program or self._check
         resident = any(isinstance(value, Resident) for value in self._held)
         plain = phase.form == phase.outputs == tuple(range(len(phase.outputs))) and not resident
         self._form = None if plain else self._picker(phase.form)
@@ -43,7 +44,7 @@ class Call:
             inputs = arguments + self._held
             if self._order:
                 inputs = self._order(inputs)
-            results: Values = self._program(*inputs)
+            results = self._program(*inputs)
         except UsageError as error:
             raise UsageError(f"phase {self._name!r}: {error}") from None
         return self._form(inputs, results) if self._form else results
@@ -96,4 +97,4 @@ class Call:
 
 
 def _as_array(given: Any) -> Any:
-    return given if type(given) is np.ndarray or is_on_device(given) else np.asarray(given)
+    return given if type(given) is np.ndarray or _is_on_device(given) else np.asarray(given)

@@ -1,9 +1,8 @@
 """A phase: a graph read for a session, with the outputs that need no kernel set apart."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.graph import Graph, Tensor, fused_nodes
@@ -11,6 +10,7 @@ from kernelyard.orchestrator.importers import builder, graph_json
 from kernelyard.orchestrator.importers.documents import parse, read_text
 from kernelyard.orchestrator.importers.files import Source, read_sources
 from kernelyard.orchestrator.importers.interface import Form, Interface
+from kernelyard.orchestrator.runtime.program import Program
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Phase:
     """Each is a place among the program's results, or else an input or a constant."""
     form: tuple[Form, ...]
     numbers: Mapping[int, float]
-    program: Callable[..., tuple[Any, ...]] | None
+    program: Program | None
     """None if there is nothing to launch."""
 
 

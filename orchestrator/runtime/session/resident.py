@@ -15,15 +15,11 @@ from kernelyard.backends.ir.meanings import Array
 if TYPE_CHECKING:
     from kernelyard.backends.triton.driver import Device
 
-_CUDA, _HOST_DEVICES = 2, (1, 3, 11)  # in DLPack
+_CUDA = 2  # in DLPack
 _CAPSULE_NAME = b"dltensor"
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
 )
-
-
-def is_on_device(array: Any) -> bool:
-    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] not in _HOST_DEVICES
 
 
 def runs_on_gpu(target: str) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernelyard.backends import registry
 from kernelyard.backends.errors import UsageError
@@ -13,6 +13,7 @@ from kernelyard.backends.ir.graph import Tensor
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.orchestrator.build.pipeline import build_paths
 from kernelyard.orchestrator.build.result import BuildError
+from kernelyard.orchestrator.bundles.write import write_bundle
 from kernelyard.orchestrator.config import StrPath, load_options
 from kernelyard.orchestrator.exporters.drawing import as_dot
 from kernelyard.orchestrator.front import fused_sources
@@ -24,6 +25,9 @@ from kernelyard.orchestrator.runtime.session.phase import Phase, read_phase, wit
 from kernelyard.orchestrator.runtime.session.resident import runs_on_gpu
 from kernelyard.orchestrator.runtime.session.sink import Sink
 from kernelyard.orchestrator.runtime.session.state import State, listed
+
+if TYPE_CHECKING:
+    from kernelyard.orchestrator.runtime.session.replicas import Replicas
 
 
 class Session:
@@ -98,6 +102,26 @@ class Session:
         """Set the parameters from a safetensors file, or change nothing. Unless `strict`, its names may differ."""
         refusal = f"{path} does not match the session, so nothing was restored"
         self._state.restore(checkpoint.read(_path(path)), strict, refusal)
+
+    def export(self, phase: str, path: StrPath) -> None:
+        """Write a bundle of the phase, with the present parameters as its weights. Its program's results are flat."""
+        with self._state.lock:
+            built, names = self._state.phase(phase), self._state.names_in(phase)
+            if assigned := [name for name in names if name in built.assigned]:
+                raise UsageError(
+                    f"phase {phase!r} assigns {listed(assigned)}, but a bundle's weights never change; "
+                    "export a phase that only reads its parameters, and use save to keep training"
+                )
+            weights, program = self._state.arrays(names), built.program
+            if program is None or not all(isinstance(output, int) for output in built.outputs):
+                program = self._build(self._sources[phase])
+            write_bundle(_path(path), [[program]], weights)
+
+    def replicate(self, count: int, *, cpus: int = 1) -> "Replicas":
+        """Start copies of the session as Ray actors, each with so many CPUs. They compile nothing."""
+        from kernelyard.orchestrator.runtime.session.replicas import Replicas
+
+        return Replicas(self._state, self._options, count, cpus)
 
     def draw(self, phase: str, path: StrPath) -> None:
         """Write the phase's fused nodes in Graphviz's language."""

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from kernelyard.backends.errors import KernelyardError, UsageError
+from kernelyard.orchestrator.runtime.program import _is_on_device
 from kernelyard.orchestrator.runtime.session.call import Values
-from kernelyard.orchestrator.runtime.session.resident import is_on_device
 
 _JOIN_SECONDS = 2
 _MOST_INTERRUPTED = 16
@@ -29,7 +29,7 @@ def as_batch(given: Any, prepare: Callable[[Any], Any]) -> Batch:
 
 def _copied(value: Any) -> Any:
     """A generator may fill the same buffer again. Naming the dtype gives NumPy's own, which programs take fastest."""
-    if is_on_device(value):
+    if _is_on_device(value):
         return value
     array = np.asarray(value)
     return np.array(array, array.dtype.name if array.dtype.kind in "biufc" else None, order="C")

@@ -40,7 +40,7 @@ class State:
         self.lock = threading.RLock()
         self.phases: dict[str, Phase] = {}
         self.values: dict[str, Held] = {}
-        self._on_gpu = on_gpu
+        self.on_gpu = on_gpu
         self._uses: Uses = {}
         self._assigned: set[str] = set()
         self._initial: set[str] = set()  # those that still have the value that a graph gave
@@ -173,7 +173,7 @@ class State:
             logger.warning("no compiled phase takes the parameter(s) %s", listed(sorted(unused)))
             self._warned |= unused
         values = self._complete(self.names_in(name))
-        if self._on_gpu and phase.program:
+        if self.on_gpu and phase.program:
             values |= {it: Resident.of(value) for it, value in values.items() if isinstance(value, np.ndarray)}
             self.values |= values
             self._calls = {it: call for it, call in self._calls.items() if self.phases[it].program}

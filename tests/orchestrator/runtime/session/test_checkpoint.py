@@ -103,7 +103,11 @@ def test_any_cut_and_any_changed_byte_of_data_is_noticed(session, new_session, t
 
 def test_what_is_no_checkpoint_is_refused(session, tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    for path, words in [(tmp_path / "absent", "no such file"), (tmp_path, "not a file"), (tmp_path / "pipe", "not a f")]:
+    for path, words in [
+        (tmp_path / "absent", "no such file"),
+        (tmp_path, "not a file"),
+        (tmp_path / "pipe", "not a f"),
+    ]:
         assert_refused(session, path, words)
     header = json.dumps({"a": {"dtype": "F8_E4M3", "shape": [2], "data_offsets": [0, 2]}}).encode()
     (tmp_path / "tiny").write_bytes(struct.pack("<Q", len(header)) + header + bytes(2))

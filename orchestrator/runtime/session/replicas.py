@@ -1,0 +1,133 @@
+"""Copies of a session as Ray actors."""
+
+import pickle
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from kernelyard.backends.errors import KernelyardError, SetupError, UsageError
+from kernelyard.backends.ir.meanings import Array
+from kernelyard.orchestrator.build.executors.child import ChildLink
+from kernelyard.orchestrator.build.executors.selection import _link, _ray_is_initialised
+from kernelyard.orchestrator.config import Options
+from kernelyard.orchestrator.runtime.session.crew import Answers, Crew
+from kernelyard.orchestrator.runtime.session.replica import Refusal, snapshot
+from kernelyard.orchestrator.runtime.session.sink import as_batch
+from kernelyard.orchestrator.runtime.session.state import State
+
+_LONGEST_STEP_SECONDS = 10**6
+
+
+class Replicas:
+    """Each starts with the session's phases and parameters, and then goes its own way. Close them when done."""
+
+    def __init__(self, state: State, options: Options, count: int, cpus: int) -> None:
+        for name, number in {"count": count, "cpus": cpus}.items():
+            if not (isinstance(number, int) and number > 0):
+                raise UsageError(f"{name} must be 1 or more, not {number!r:.60}")
+        if not state.phases:
+            raise UsageError("replicas cannot compile, so compile the phases first")
+        address = None if options.ray_address == "local" else options.ray_address
+        private = not address and not _ray_is_initialised()
+        if private and state.on_gpu:
+            raise SetupError("replicas on GPUs need a Ray cluster that has them: set ray_address, or call ray.init")
+        request = pickle.dumps((snapshot(state), cpus))
+        self._count, self._lock = count, threading.RLock()
+        self._crew, dismiss = _connect(address, count)
+        self._close = weakref.finalize(self, dismiss)
+        try:
+            # A private cluster has no one to share with, and would start a process for each CPU.
+            resources = {"num_cpus": 1 if private else cpus, "num_gpus": int(state.on_gpu)}
+            self._call("start", count, resources, request, options.timeout)
+        except BaseException:
+            self.close()
+            raise
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def init(
+        self, values: Mapping[str, Any] | Sequence[Mapping[str, Any]], broadcast: bool | Iterable[str] = True
+    ) -> None:
+        """Set parameters, from one mapping or one for each replica. Then copy all, or those named, from the first."""
+        each = [values] * self._count if isinstance(values, Mapping) else self._one_each(values, "mapping of values")
+        if not all(isinstance(it, Mapping) for it in each):
+            raise UsageError("init takes a mapping from names to values, or a list with one for each replica")
+        names = [] if isinstance(broadcast, bool) else [broadcast] if isinstance(broadcast, str) else [*broadcast]
+        with self._lock:
+            self._ask("stage", {number: (dict(it), () if number else names) for number, it in enumerate(each)})
+            self._ask("commit", dict.fromkeys(range(self._count)))
+            if broadcast is True or names:
+                self._call("broadcast", pickle.dumps(names or None))
+
+    def run(self, phase: str, batches: Sequence[Any]) -> list[tuple[Any, ...]]:
+        """Run a phase on all replicas at once, each with its own batch, and return each one's results."""
+        each = enumerate(self._one_each(batches, "batch"))
+        return self._ask("run", {number: (phase, *as_batch(batch, _on_host)) for number, batch in each})
+
+    def parameters(self, replica: int, *names: str) -> dict[str, Array]:
+        """One replica's parameters with these names, or all that have a value."""
+        if replica not in range(self._count):
+            raise UsageError(f"there is no replica {replica!r:.60}; they are numbered from 0 to {self._count - 1}")
+        values: dict[str, Array] = self._ask("parameters", {int(replica): names or None})[0]
+        return values
+
+    def close(self) -> None:
+        """End the actors, and the cluster if it was started for them."""
+        self._close()
+
+    def _one_each(self, given: Any, what: str) -> Sequence[Any]:
+        if not isinstance(given, list | tuple) or len(given) != self._count:
+            raise UsageError(f"give a list with one {what} for each of the {self._count} replicas")
+        return given
+
+    def _ask(self, method: str, requests: Mapping[int, Any]) -> list[Any]:
+        try:
+            pickled = {number: pickle.dumps(request) for number, request in requests.items()}
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise UsageError(f"only arrays and numbers can be sent to a replica: {error}") from None
+        return self._call("ask", method, pickled)
+
+    def _call(self, *request: Any) -> list[Any]:
+        """A call that is interrupted closes the replicas, since it is unknown how far each one got."""
+        with self._lock:
+            if not self._close.alive:
+                raise UsageError("the replicas are closed")
+            try:
+                answers = self._crew(*request)
+            except BaseException:
+                self.close()
+                raise
+        results = {n: Refusal(it, False) if isinstance(it, str) else pickle.loads(it) for n, it in answers.items()}
+        if refusals := {number: it for number, it in results.items() if isinstance(it, Refusal)}:
+            kind = UsageError if all(it.misuse for it in refusals.values()) else KernelyardError
+            raise kind("\n".join(f"replica {number}: {it.message}" for number, it in refusals.items()))
+        return list(results.values())
+
+
+def _on_host(value: Any) -> Array:
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise UsageError(f"an argument for a replica cannot be read as an array: {error}") from None
+
+
+def _connect(address: str | None, count: int) -> tuple[Callable[..., Answers], Callable[[], None]]:
+    """A crew on the cluster that a build would use, and what ends it."""
+    link, crew = _link(address, count), Crew()
+    if not isinstance(link, ChildLink):
+        return crew, crew.close
+    # The child serves its link's attributes. Its actors end with it.
+    link._call("__setattr__", "crew", crew)
+    ask = partial(link._ask, seconds=_LONGEST_STEP_SECONDS, failure="lost the connection to the replicas")
+    return lambda *request: ask(("crew", request)), link.close
