@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,8 @@ def backend(
         flattened: Callable[..., Any] = flatten_graph_inputs(module, inputs, partial(backend, options=options))
         return flattened
     chosen = load_options(**options or {})
+    if "threads" not in (options or {}):
+        chosen = replace(chosen, threads=min(chosen.threads, torch.get_num_threads()))
     compiled: Callable[..., Any] = aot_module_simplified(
         module,
         inputs,
@@ -88,12 +91,11 @@ def _device(module: GraphModule) -> torch.device:
 
 
 def _for_device(options: Options, device: torch.device) -> Options:
-    """A target that is stated holds only for tensors that it can run on. Threads follow PyTorch's unless stated."""
+    """A target that is stated holds only for tensors that it can run on."""
     target = options.target
     on_host = target == "cuda:interpreter" or target.partition(":")[0] not in ("cuda", "hip")
     if device.type == "cpu" and not on_host:
         target = "cpu"
     elif device.type == "cuda" and (on_host or not target.startswith("cuda:")):
         target = "cuda:{}{}".format(*torch.cuda.get_device_capability(device))
-    threads = options.threads if "threads" in options.model_fields_set else torch.get_num_threads()
-    return options.model_copy(update={"target": target, "threads": threads})
+    return replace(options, target=target)
