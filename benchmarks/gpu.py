@@ -20,14 +20,13 @@ from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 import torch
+from aten import can_race, in_torch
 from torch._dynamo.exc import TorchDynamoException
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import kernelyard
 from kernelyard.backends.errors import KernelyardError
-from kernelyard.backends.ir.dimensions import dimension_names, shape_at
+from kernelyard.backends.ir.dimensions import shape_at
 from kernelyard.backends.ir.dtypes import ITEMSIZE
-from kernelyard.backends.ir.graph import Graph, Tensor
 from kernelyard.backends.ir.ops import Kind
 from kernelyard.orchestrator.runtime.program import Program
 from kernelyard.orchestrator.runtime.verify import Verdict, random_arguments, verify
@@ -35,31 +34,6 @@ from kernelyard.orchestrator.runtime.verify import Verdict, random_arguments, ve
 # Smaller kernels are timed mostly in the GPU's cache, or by their launch.
 LARGE_BYTES = 2**27
 CALLS, REPLAYS = 10, 5
-
-_SAME_NAME = "Add Sub Mul Pow Maximum Minimum Neg Abs Sqrt Rsqrt Reciprocal Exp Expm1 Log Tanh Erf Sin Cos Asin ACos"
-_SAME_NAME += " Asinh Acosh Atan2 Floor Round Greater Less IsInf IsNan"
-IN_TORCH: dict[str, Callable[..., Any]] = {
-    **{name: getattr(torch, name.lower()) for name in _SAME_NAME.split()},
-    "Div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
-    "GreaterEqual": torch.ge,
-    "LessEqual": torch.le,
-    "Equal": torch.eq,
-    "NotEqual": torch.ne,
-    "LogicalAnd": torch.logical_and,
-    "LogicalOr": torch.logical_or,
-    "LogicalNot": torch.logical_not,
-    "Select": torch.where,
-    "Cast": lambda x, dtype: x,
-    "Reshape": lambda x, shape: x.reshape(shape),
-    "BroadcastTo": lambda x, shape: x.expand(shape),
-    "Transpose": lambda x, perm: x.permute(perm),
-    "Concat": lambda *parts, axis: torch.cat(parts, axis),
-    "ReduceSum": lambda x, axes, keep_dims: x.sum(axes, keep_dims) if axes else x,
-    "ReduceMax": lambda x, axes, keep_dims: x.amax(axes, keep_dims) if axes else x,
-    "ReduceMin": lambda x, axes, keep_dims: x.amin(axes, keep_dims) if axes else x,
-    "ReduceAny": lambda x, axes, keep_dims: x.any(axes, keep_dims) if axes else x,
-    "MatMul": lambda a, b, transpose_a, transpose_b, **_: (a.mT if transpose_a else a) @ (b.mT if transpose_b else b),
-}
 
 
 class Times(NamedTuple):
@@ -102,37 +76,6 @@ def own_graphs() -> dict[str, Any]:
             ("Maximum", ["t1", 0.0], {}),
         ),
     }
-
-
-def can_race(graph: Graph) -> bool:
-    """Whether the graph has fixed sizes, an input to say which device it is on, and only ops in `IN_TORCH`."""
-    known = all(op.name in IN_TORCH and not op.attributes.get("panel") for op in graph.ops)
-    return known and bool(graph.inputs) and not dimension_names(graph)
-
-
-def in_torch(graph: Graph, arguments: Sequence[torch.Tensor]) -> torch.fx.GraphModule:
-    """The same work as an ATen graph: fresh dense outputs, and updates in place."""
-
-    def function(*inputs: torch.Tensor) -> list[torch.Tensor]:
-        values = dict(zip(graph.inputs, inputs, strict=True))
-
-        def value(tensor: Tensor) -> torch.Tensor:
-            if tensor.value is None:
-                return values[tensor]
-            where = {"dtype": getattr(torch, tensor.dtype), "device": inputs[0].device}
-            data = tensor.value.tolist()
-            return torch.full(tensor.shape, data, **where) if tensor.is_scalar else torch.tensor(data, **where)
-
-        for op in graph.ops:
-            result = IN_TORCH[op.name](*map(value, op.inputs), **op.attributes)
-            values[op.output] = result.to(getattr(torch, op.output.dtype))
-        made = [x for x in (*graph.outputs, *graph.updates.values()) if x not in graph.placeholders]
-        fresh = {x: values[x].clone(memory_format=torch.contiguous_format) for x in made}
-        for old, new in graph.updates.items():
-            values[old].copy_(fresh[new].reshape(old.shape))
-        return [fresh[x] for x in graph.outputs if x in fresh]
-
-    return make_fx(function)(*(argument.clone() for argument in arguments))
 
 
 def checked(program: Program, max_elements: int) -> Verdict:

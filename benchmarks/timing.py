@@ -20,9 +20,12 @@ def best_seconds(call, budget=0.2):
     return best
 
 
-def race(*calls, rounds=3):
+def race(*calls, rounds=3, budget=0.2):
     """Each call's best time, taking turns."""
-    return [min(times) for times in zip(*([best_seconds(call) for call in calls] for _ in range(rounds)), strict=True)]
+    return [
+        min(times)
+        for times in zip(*([best_seconds(call, budget) for call in calls] for _ in range(rounds)), strict=True)
+    ]
 
 
 def machine():

@@ -19,6 +19,7 @@ from kernelyard.backends.base import (
     Script,
     Unit,
 )
+from kernelyard.backends.c import twin
 from kernelyard.backends.c.isa import BASELINE, Isa, choose
 from kernelyard.backends.c.load import PRODUCTS, RUNTIME, Loaded
 from kernelyard.backends.c.render import Source, objection, render, source_file
@@ -47,20 +48,29 @@ def for_target(variant: str | None) -> "CBackend":
     return CBackend(choose(variant), Toolchain.from_environment())
 
 
+def specialised(variant: str | None) -> "CBackend":
+    """The same, but each kernel is compiled for its own sizes and scalars."""
+    return replace(for_target(variant), specialises=True)
+
+
 @dataclass(frozen=True)
 class CBackend:
     """Builds many kernels in one compiler run, and narrows a failed run to its culprits."""
 
     isa: Isa
     toolchain: Toolchain
+    specialises: bool = False
 
     overhead = 0.04
 
     def variant(self, kernel: Kernel, binding: Binding) -> str:
-        return ""  # the runtime chooses tiles and threads from the sizes, call by call
+        return twin.variant(binding) if self.specialises else ""  # the runtime chooses tiles and threads, call by call
 
     def source(self, kernel: Kernel) -> str:
         return "" if objection(kernel) else source_file([render(kernel, self._isa_for(kernel))])
+
+    def _flags(self, isa: Isa) -> tuple[str, ...]:
+        return (*_FLAGS, *_KERNEL_FLAGS, *(("-O3",) if self.specialises else ()), *isa.flags)
 
     def _isa_for(self, kernel: Kernel) -> Isa:
         return BASELINE if kernel.basic else self.isa
@@ -69,7 +79,7 @@ class CBackend:
         return (
             ("target", f"cpu:{self.isa.name}"),
             ("compiler", self.toolchain.identity()),
-            ("flags", " ".join((*_FLAGS, *_KERNEL_FLAGS, *self.isa.flags))),
+            ("flags", " ".join(self._flags(self.isa))),
             ("generator", f"c {source_digest('c/*.py', 'c/native/*.[ch]')}"),
         )
 
@@ -98,13 +108,13 @@ class CBackend:
             except Exception:
                 outcomes[unit.name] = Crashed(traceback.format_exc())
         for chosen, batch in sources.items():
-            outcomes |= self._kernels(batch, (*_FLAGS, *_KERNEL_FLAGS, *chosen.flags), limits, trusted=False)
+            outcomes |= self._kernels(batch, self._flags(chosen), limits, trusted=False)
         return [outcomes[unit.name] for unit in units]
 
     def _library(self, library: Library, limits: Limits) -> Outcome:
         # The user's limit is for kernels, which can be split. This cannot, so a compiler that works gets longer.
         if limits.seconds < _LEAST_LIBRARY_LIMIT:
-            self._probe((*_FLAGS, *_KERNEL_FLAGS, *self.isa.flags), limits)
+            self._probe(self._flags(self.isa), limits)
             limits = replace(limits, seconds=_LEAST_LIBRARY_LIMIT)
         start, flags = time.perf_counter(), (*_FLAGS, *_LIBRARY_FLAGS, *self.isa.flags)
         result = self.toolchain.compile(_LIBRARY_SOURCES[library], flags, [library.name], limits)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from kernelyard.backends.c.isa import Isa
 from kernelyard.backends.c.schedule import NO_AXIS, Pass, Schedule
 from kernelyard.backends.c.spellings import spell
+from kernelyard.backends.c.twin import Known
 from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.ir.meanings import identity
 from kernelyard.backends.loops.kernel import NO_BUFFER, Nest, Store, Value, combiner, running
@@ -56,6 +57,18 @@ def _block(head: str, lines: list[str]) -> list[str]:
     return [f"{head} {{", *(f"    {line}" for line in lines), "}"]
 
 
+def _over_columns(lines: list[str], masked: bool) -> list[str]:
+    """One loop whose last vector may be partial or, unless `masked`, whole vectors and then the rest."""
+    if masked:
+        loop = "for (int64_t column = 0; column < columns; column += KY_LANES)"
+        return _block(loop, ["const int n = ky_lanes(columns - column);", *lines])
+    return [
+        "int64_t column = 0;",
+        *_block("for (; column + KY_LANES <= columns; column += KY_LANES)", ["enum { n = KY_LANES };", *lines]),
+        *_block("if (column < columns)", ["const int n = columns - column;", *lines]),
+    ]
+
+
 class Body:
     """Each statement goes in the outermost loop that it can. `slots` is extended with those that the pass uses."""
 
@@ -91,27 +104,32 @@ class Body:
             )
             self._inside.append(f"ky_store({_typed(dtype)}, {at}, v{store.value}, n);")
 
-    def lines(self) -> list[str]:
-        """The function's statements."""
-        head = ["const int64_t rows = tile->rows, columns = tile->columns;"]
+    def lines(self, known: Known | None = None) -> list[str]:
+        """The function's statements; with the nest's numbers, a copy for those comes first."""
+        head = ["const int64_t rows = tile->rows, columns = tile->columns, *const scalars = tile->scalars;"]
         head += [f"const ky_cursor {name} = tile->operands[{k}];" for k, name in enumerate(self.operands.values())]
+        if known and not self._pass.kept:
+            special = [*self._constants(known), *self._loops(masked=False), "return;"]
+            head += _block(f"if (columns == {known.width})", special)
+        return [*head, *self._loops(self._isa.masks or self._pass.kept)]
+
+    def _constants(self, known: Known) -> list[str]:
+        scalars = "".join(f"{bits % 2**64:#x}, " for bits in known.scalars)
+        lines = [f"static const int64_t columns = {known.width}, scalars[] = {{{scalars}0}};"]
+        for k, (operand, name) in enumerate(self.operands.items()):
+            strides = known.strides[operand.number] if operand.role in ("KY_READ", "KY_WRITE") else [0]
+            if strides[-1] == 1 and self._row_axis != NO_AXIS:  # any other is staged
+                lines.append(
+                    f"const ky_cursor {name} = {{tile->operands[{k}].at, {strides[self._row_axis] * operand.size}}};"
+                )
+        return lines
+
+    def _loops(self, masked: bool) -> list[str]:
         rows = "for (int64_t row = 0; row < rows; row++)"
         if self._inner is Varies.BY_ROW:
-            loops = self._over_columns([*self._before, *_block(rows, self._inside), *self._after])
-        else:
-            loops = [*self._before, *self._over_columns(self._inside), *self._after]
-            loops = loops if self._pass.kept else _block(rows, loops)
-        return [*head, *self._top, *loops]
-
-    def _over_columns(self, lines: list[str]) -> list[str]:
-        if self._isa.masks or self._pass.kept:
-            loop = "for (int64_t column = 0; column < columns; column += KY_LANES)"
-            return _block(loop, ["const int n = ky_lanes(columns - column);", *lines])
-        return [
-            "int64_t column = 0;",
-            *_block("for (; column + KY_LANES <= columns; column += KY_LANES)", ["enum { n = KY_LANES };", *lines]),
-            *_block("if (column < columns)", ["const int n = columns - column;", *lines]),
-        ]
+            return [*self._top, *_over_columns([*self._before, *_block(rows, self._inside), *self._after], masked)]
+        loops = [*self._before, *_over_columns(self._inside, masked), *self._after]
+        return [*self._top, *(loops if self._pass.kept else _block(rows, loops))]
 
     def _cursor(self, operand: Operand) -> str:
         return self.operands.setdefault(operand, f"p{len(self.operands)}")
@@ -174,7 +192,7 @@ class Body:
         return Varies.NEVER, spell(value.op, names, self._nest.values[value.operands[-1]].dtype, value.dtype)
 
     def _scalar(self, value: Value) -> tuple[Varies, str]:
-        return Varies.NEVER, self._read(value.dtype, f"tile->scalars + {value.source}", Varies.NEVER)
+        return Varies.NEVER, self._read(value.dtype, f"scalars + {value.source}", Varies.NEVER)
 
     def _load(self, value: Value) -> tuple[Varies, str]:
         moves, dtype = self._moves(value.source), self._nest.accesses[value.source].dtype

@@ -13,6 +13,7 @@ from kernelyard.backends.c.body import Body, Slot, identity_bits, partial_dtype
 from kernelyard.backends.c.isa import Isa
 from kernelyard.backends.c.schedule import ACCESSING, schedule
 from kernelyard.backends.c.spellings import COSTS
+from kernelyard.backends.c.twin import Known, known_numbers
 from kernelyard.backends.generators import split_at_barriers, split_to_fit
 from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.loops.kernel import Kernel, Nest, running
@@ -77,8 +78,8 @@ def render(kernel: Kernel, isa: Isa) -> Source:
     functions: dict[str, str] = {}
     first_values: dict[str, int] = {}
     nests, count = [], 0
-    for nest in kernel.nests:
-        nests += _nest(nest, isa, functions)
+    for nest, known in zip(kernel.nests, known_numbers(kernel), strict=True):
+        nests += _nest(nest, known, isa, functions)
         first_values = dict.fromkeys(functions, count) | first_values
         count += len(nest.values)
     table = [f"const ky_kernel {kernel.name} = {{{len(kernel.nests)}, (const ky_nest[]){{", *nests, "}};\n"]
@@ -87,13 +88,13 @@ def render(kernel: Kernel, isa: Isa) -> Source:
     return Source(kernel.name, f"/* {' '.join(kernel.ops) or 'Copy'} */", functions, "\n".join(table), first_values)
 
 
-def _nest(nest: Nest, isa: Isa, functions: dict[str, str]) -> list[str]:
+def _nest(nest: Nest, known: Known | None, isa: Isa, functions: dict[str, str]) -> list[str]:
     plan = schedule(nest)
     slots: dict[Slot, int] = {}
     passes, cost = [], 0
     for sweep in plan.passes:
         body = Body(nest, plan, sweep, isa, slots)
-        text = "".join(f"    {line}\n" for line in body.lines())
+        text = "".join(f"    {line}\n" for line in body.lines(known))
         name = f"pass_{xxhash.xxh3_64_hexdigest(text.encode())}"
         functions[name] = f"static void {name}(const ky_tile *tile) {{\n{text}}}\n"
         operands = ", ".join("{{{}, {}, {}, {}}}".format(*operand) for operand in body.operands)

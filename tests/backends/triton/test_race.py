@@ -17,7 +17,10 @@ torch = pytest.importorskip("torch")
 
 @pytest.fixture(scope="module")
 def race():
-    return runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "gpu.py"))
+    folder = Path(__file__).parents[3] / "benchmarks"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        return runpy.run_path(str(folder / "gpu.py"))
 
 
 def test_its_own_graphs_can_be_raced(race):

@@ -1,0 +1,41 @@
+"""The specialised twin of a kernel: its numbers go into the variant, and from there into the code."""
+
+import json
+from typing import NamedTuple
+
+from kernelyard.backends.loops.kernel import Binding, Kernel
+
+_TILE = 8192  # as in native/runtime.h
+
+
+class Known(NamedTuple):
+    """What one nest is always called with."""
+
+    sizes: list[int]
+    strides: list[list[int]]
+    scalars: list[int]
+
+    @property
+    def width(self) -> int:
+        """The columns that most tiles will have. Other widths take the general loop."""
+        columns = self.sizes[-1]
+        if columns <= _TILE:
+            return columns
+        return -(-columns // -(-columns // _TILE) // 16) * 16
+
+
+def variant(binding: Binding) -> str:
+    """A nest with a dynamic size stays generic."""
+    nests = []
+    for nest in binding.nests:
+        strides = [placement[1:] for placement in nest.placements]
+        static = all(isinstance(number, int) for row in (nest.sizes, *strides, nest.scalars) for number in row)
+        nests.append((nest.sizes, strides, nest.scalars) if static else None)
+    return json.dumps(nests, separators=(",", ":"))
+
+
+def known_numbers(kernel: Kernel) -> list[Known | None]:
+    """For each nest."""
+    if kernel.basic or not kernel.variant:
+        return [None] * len(kernel.nests)
+    return [Known(*numbers) if numbers else None for numbers in json.loads(kernel.variant)]
