@@ -189,7 +189,7 @@ def _flatten(outputs: Outputs, leaves: list[Any]) -> tuple[Form, ...]:
 
 def _constant_output(stated: float | Constant) -> Tensor:
     try:
-        return Call([_operand(stated)], {}, "").tensor(0, _NUMBER_DTYPES.get(type(stated)))
+        return Call([_literal(stated)], {}, "").tensor(0, _NUMBER_DTYPES.get(type(stated)))
     except InputError as error:
         raise InputError(f"outputs: {error}") from None
 
@@ -236,6 +236,10 @@ def _tensor(argument: Argument) -> Tensor:
 
 
 def _operand(operand: str | float | Constant) -> str | Literal:
-    if isinstance(operand, Constant):
-        return Literal(operand.value, operand.dtype, None if operand.shape is None else tuple(operand.shape))
-    return operand if isinstance(operand, str) else Literal(operand)
+    return operand if isinstance(operand, str) else _literal(operand)
+
+
+def _literal(stated: float | Constant) -> Literal:
+    if isinstance(stated, Constant):
+        return Literal(stated.value, stated.dtype, None if stated.shape is None else tuple(stated.shape))
+    return Literal(stated)

@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from kernelyard.backends.errors import InputError, UsageError
+from kernelyard.backends.ir.dtypes import numpy_dtype
 from kernelyard.backends.ir.meanings import Array
 
 _VERSION = "1"
@@ -36,6 +37,7 @@ def write(path: Path, arrays: Mapping[str, Array]) -> None:
 
 def read(path: Path) -> dict[str, Array]:
     """The arrays of any safetensors file. Only ours have a checksum."""
+    numpy_dtype("bfloat16")  # safetensors asks NumPy for it by name
     try:
         if not path.is_file():
             raise InputError(f"{path}: {'it is not a file' if path.exists() else 'there is no such file'}")

@@ -92,8 +92,8 @@ class State:
         """Add or replace a phase. Its initial values go only to parameters that have none."""
         with self.lock:
             phases, uses = self.phases | {name: phase}, Uses()
-            for owner, it in phases.items():
-                for x in it.inputs:
+            for owner, other in phases.items():
+                for x in other.inputs:
                     uses.setdefault(x.name, {})[owner] = x
             dropped = {it for it in self._initial if self._uses[it].keys() == {name}}
             values = {it: value for it, value in self.values.items() if it not in dropped}

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelyard.backends.errors import UsageError
-from kernelyard.backends.ir.dtypes import BOOL, DTYPES, INTEGERS
+from kernelyard.backends.ir.dtypes import BOOL, COMPLEX, DTYPES, INTEGERS, numpy_dtype
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.sizes import Shape
 
@@ -20,10 +20,10 @@ class Numbers(NamedTuple):
     def as_array(self, dtype: str, shape: Shape) -> Array:
         """Rounded to a floating-point dtype, but never wrapped, truncated or overflowed."""
         stated = self.stated
-        if stated.dtype.kind == "c" and np.dtype(dtype).kind != "c":
+        if stated.dtype.kind == "c" and dtype not in COMPLEX:
             raise UsageError(f"is complex, not {dtype}")
         with np.errstate(all="ignore"):
-            array = stated.astype(dtype)
+            array = stated.astype(numpy_dtype(dtype))
             lost = array != stated if dtype in BOOL | INTEGERS else np.isfinite(stated) & ~np.isfinite(array)
         if lost.any():
             raise UsageError(f"has the value {stated[lost][0]}, which {dtype} cannot hold")

@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 from sessions import held, holding
 
 from kernelyard import KernelyardError
-from kernelyard.backends.ir.dtypes import DTYPES, ITEMSIZE
+from kernelyard.backends.ir.dtypes import DTYPES, ITEMSIZE, numpy_dtype
 
 ARRAYS = {"a": np.float32([1, 2]), "b": np.array(3, "int32")}
 SAVER = """
@@ -46,7 +46,7 @@ def test_every_dtype_comes_back_bit_for_bit(new_session, tmp_path, compile_first
     random = np.random.default_rng(0)
     arrays = {
         f"{dtype}/{shape}": random.integers(0, 2 if dtype == "bool" else 256, (*shape, ITEMSIZE[dtype]), "uint8")
-        .view(dtype)
+        .view(numpy_dtype(dtype))
         .reshape(shape)
         for dtype in sorted(DTYPES)
         for shape in [(), (3, 5), (0, 2)]
@@ -61,6 +61,13 @@ def test_every_dtype_comes_back_bit_for_bit(new_session, tmp_path, compile_first
         assert (got.dtype, got.shape, got.tobytes()) == (wanted.dtype, wanted.shape, wanted.tobytes())
     with safe_open(tmp_path / "all", "np") as file:
         assert file.metadata()["kernelyard.version"] == "1"
+
+
+def test_bfloat16_needs_no_import_by_the_user(tmp_path):
+    declare = "g = kernelyard.Graph(); g.output(g.parameter('w', [], 'bfloat16')); s.compile('p', g)"
+    for code in (f"{declare}; s.init(dict(w=0.1)); s.save('w')", "s.restore('w')"):
+        script = f"import kernelyard; s = kernelyard.Session(); {code}; print(float(s.parameters()['w']))"
+        assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path) == b"0.10009765625\n"
 
 
 @pytest.mark.parametrize("metadata", [None, {"format": "pt"}])
