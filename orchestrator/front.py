@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -14,23 +14,33 @@ from kernelyard.orchestrator.exporters import graph_json
 from kernelyard.orchestrator.exporters.drawing import as_dot, as_text
 from kernelyard.orchestrator.importers import builder
 from kernelyard.orchestrator.importers.files import Source, read_sources
+from kernelyard.orchestrator.passes.chains import Divider, Verdict
 from kernelyard.orchestrator.passes.cluster import OpFilter
-from kernelyard.orchestrator.passes.cost import machine_for
+from kernelyard.orchestrator.passes.cost import CPU, machine_for
 from kernelyard.orchestrator.passes.fuse import Observer, fuse
+from kernelyard.orchestrator.passes.strips import Strips
 
 Input = Path | builder.Graph | Source
 
 
 def fused_sources(inputs: Iterable[Input], options: Options) -> list[Source]:
     """A source for each input file or graph, in order."""
+    return [source for source, _ in sources_with_chains(inputs, options)]
+
+
+def sources_with_chains(inputs: Iterable[Input], options: Options) -> Iterator[tuple[Source, list[Verdict]]]:
+    """Each source, and what became of its chains of convolutions."""
     ops = OpFilter(options.op_level, options.enable_ops_only, options.enable_ops, options.disable_ops)
-    sources = list(read_sources(inputs))
-    for number, source in enumerate(sources):
-        if source.graph:
-            observe = _dumper(options.dump, number, source.path) if options.dump else lambda *_: None
-            graph = fuse(source.graph, machine_for(options.target), ops, options.cost_split, observe)
-            sources[number] = replace(source, graph=graph)
-    return sources
+    machine = machine_for(options.target)
+    for number, source in enumerate(read_sources(inputs)):
+        if not source.graph:
+            yield source, []
+            continue
+        observe = _dumper(options.dump, number, source.path) if options.dump else lambda *_: None
+        divider = Divider(options.devices, Strips() if machine is CPU and not source.graph.fused else None)
+        graph = fuse(source.graph, machine, ops, options.cost_split, observe, divider)
+        lengths = tuple(len(verdict.chain) for verdict in divider.verdicts if verdict.on_devices)
+        yield replace(source, graph=graph, chains=source.chains + lengths), divider.verdicts
 
 
 def _dumper(folder: Path, number: int, path: Path) -> Observer:

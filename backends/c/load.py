@@ -6,11 +6,13 @@ import os
 import threading
 from array import array
 from collections.abc import Mapping
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelyard.backends.base import Artifact, Executable, Library, Script, Slot
+from kernelyard.backends.base import Artifact, Executable, Launch, Library, Script, Slot
+from kernelyard.backends.devices import portions, stages
 from kernelyard.backends.errors import LoadError
 from kernelyard.backends.ir.dtypes import ITEMSIZE
 
@@ -46,6 +48,13 @@ def _address(artifact: Artifact) -> int:
         raise LoadError(f"what the C compiler built cannot be loaded here: {error}", artifact.code) from None
 
 
+class _Stage(NamedTuple):
+    """Heads the launches that devices do at the same time: each device's threads, and the bounds of its launches."""
+
+    threads: list[int]
+    starts: list[int]
+
+
 class Loaded:
     """The addresses of some artifacts. Calling it links a script."""
 
@@ -60,7 +69,8 @@ class Loaded:
             kept.append(value)
             return id(value)
 
-        counts = [script.inputs, script.outputs, script.constants, script.temporaries, script.launches, script.copies]
+        steps = self._steps(script)
+        counts = [script.inputs, script.outputs, script.constants, script.temporaries, steps, script.copies]
         header = [id(None), id(np.ndarray), address(np.empty), object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)]
         header += [self._addresses.get(PRODUCTS.name, 0), self._threads, script.arena, *map(len, counts)]
         widths = (_INPUT_WORDS, _OUTPUT_WORDS, 1, 1, _LAUNCH_WORDS, _LAUNCH_WORDS)
@@ -89,10 +99,22 @@ class Loaded:
             )
         records += [constant.ctypes.data for constant in script.constants]
         records += script.temporaries
-        for launch in script.launches:
+        for launch in steps:
+            if isinstance(launch, _Stage):
+                records += [0, len(launch.threads), listed(launch.threads + launch.starts)]
+                continue
             numbers = [number for nest in launch.nests for number in nest.numbers(script.dimensions)]
             records += [self._addresses[launch.kernel.name], listed(launch.slots), listed(numbers)]
         records += [word for copy in script.copies for word in copy]
         words = array("q", header + records + lists).tobytes()
         executable: Executable = _MAKER(self._addresses[RUNTIME.name])((words, kept, script.constants))
         return executable
+
+    def _steps(self, script: Script) -> list[Launch | _Stage]:
+        groups = portions(max(self._threads, len(script.shares)), script.shares)
+        steps: list[Launch | _Stage] = []
+        for stage in stages([launch.device for launch in script.launches]):
+            if threads := [len(groups[device]) for device in stage if device is not None]:
+                steps.append(_Stage(threads, list(accumulate(map(len, stage.values()), initial=len(steps) + 1))))
+            steps += [script.launches[number] for numbers in stage.values() for number in numbers]
+        return steps

@@ -1,11 +1,12 @@
 """Gathers the ops that may be fused into clusters, and leaves each of the others as a node of its own."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from kernelyard.backends.errors import UsageError
-from kernelyard.backends.ir.graph import Graph, Op, Origin, Tensor, fused_nodes
+from kernelyard.backends.ir.graph import Graph, Node, Op, Origin, Tensor
+from kernelyard.orchestrator.passes.split import Placed, placed_nodes
 from kernelyard.orchestrator.vocabulary.table import PRODUCT, VOCABULARY
 
 
@@ -32,24 +33,29 @@ class OpFilter:
 
 def cluster(graph: Graph, ops: OpFilter) -> Graph:
     """A cluster is the admitted ops that follow equally many others, so no path leaves one and comes back."""
+    groups = [group for node in graph.nodes for group in _clusters(node, ops)]
+    return replace(graph, nodes=tuple(placed_nodes(groups, graph.results)))
+
+
+def _clusters(node: Node, ops: OpFilter) -> list[Placed]:
     alone: dict[Origin | None, list[Op]] = defaultdict(list)
-    for op in graph.ops:
+    for op in node.ops:
         if not ops.admits(op.origin):
             alone[op.origin].append(op)
     # Clusters take the even stages, and lone ops the odd ones between.
     stages: dict[Tensor, int] = {}
     groups: dict[tuple[int, Origin | None], list[Op]] = defaultdict(list)
-    for op in _whole_statements(graph.ops, alone):
+    for op in _whole_statements(node.ops, alone):
         members = alone.get(op.origin, [op])
         stage = max((stages.get(x, 0) for member in members for x in member.inputs), default=0)
         stage = stage | 1 if op.origin in alone else stage
         groups[stage, op.origin if op.origin in alone else None] += members
         stages.update((member.output, stage + (op.origin in alone)) for member in members)
     ordered = sorted(groups.items(), key=lambda item: item[0][0])
-    named = [(origin.name if origin else f"cluster_{stage // 2}", members) for (stage, origin), members in ordered]
-    return replace(graph, nodes=tuple(fused_nodes(named, graph.results)))
+    name = "cluster" if node.name == "graph" else node.name
+    return [(origin.name if origin else f"{name}_{stage // 2}", its, node.device) for (stage, origin), its in ordered]
 
 
-def _whole_statements(ops: list[Op], alone: dict[Origin | None, list[Op]]) -> list[Op]:
+def _whole_statements(ops: Sequence[Op], alone: dict[Origin | None, list[Op]]) -> list[Op]:
     """The ops, with each lone statement standing once, for all its primitives."""
     return [op for op in ops if op.origin not in alone or op is alone[op.origin][0]]

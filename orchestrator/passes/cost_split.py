@@ -8,11 +8,12 @@ a bounded number of trials, so the time is linear in the graph.
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from kernelyard.backends.ir.graph import Graph, Node, Op, Tensor, apply, fused_nodes
+from kernelyard.backends.ir.graph import Graph, Node, Op, Tensor, apply
 from kernelyard.backends.ir.ops import Kind
 from kernelyard.orchestrator.passes.cost import Estimate, Machine, estimate
 from kernelyard.orchestrator.passes.epilogues import find_chains
 from kernelyard.orchestrator.passes.grouping import Atom, Group, Grouping, in_order
+from kernelyard.orchestrator.passes.split import Placed, placed_nodes
 
 _LIGHT = (Kind.ELEMENTWISE, Kind.VIEW)
 _STREAMING = (*_LIGHT, Kind.REDUCTION, Kind.SCAN)
@@ -52,14 +53,15 @@ class Rules:
 
 def cost_split(graph: Graph, machine: Machine, rules: Rules = Rules(), whole: Collection[Node] = ()) -> Graph:
     """The graph with each node split into kernels, except those that stay `whole`."""
-    groups: list[tuple[str, Sequence[Op]]] = []
+    groups: list[Placed] = []
     for node in graph.nodes:
         if node in whole:
-            groups.append((node.name, node.ops))
+            groups.append((node.name, node.ops, node.device))
             continue
         grouping = divide(_atoms(node), node.outputs, machine, rules, graph.updates.keys())
-        groups += [(f"{node.name}_{number}", _own_ops(grouping, it)) for number, it in enumerate(grouping.groups())]
-    return replace(graph, nodes=tuple(fused_nodes(groups, graph.results)), fused=True)
+        for number, group in enumerate(grouping.groups()):
+            groups.append((f"{node.name}_{number}", _own_ops(grouping, group), node.device))
+    return replace(graph, nodes=tuple(placed_nodes(groups, graph.results)), fused=True)
 
 
 def _atoms(node: Node) -> list[Atom]:

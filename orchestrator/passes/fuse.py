@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from kernelyard.backends.ir.graph import Graph
+from kernelyard.orchestrator.passes.chains import Divider
 from kernelyard.orchestrator.passes.cluster import OpFilter, cluster
 from kernelyard.orchestrator.passes.cost import Machine
 from kernelyard.orchestrator.passes.cost_split import cost_split
@@ -14,16 +15,26 @@ Observer = Callable[[str, Graph], None]
 
 
 def fuse(
-    graph: Graph, machine: Machine, ops: OpFilter, resplit: bool = False, observe: Observer = lambda *_: None
+    graph: Graph,
+    machine: Machine,
+    ops: OpFilter,
+    resplit: bool = False,
+    observe: Observer = lambda *_: None,
+    divider: Divider | None = None,
 ) -> Graph:
     """Decide the fused nodes of a graph that has none. One that has keeps them, unless `resplit` asks the model."""
     observe("expand", graph)
-    if graph.fused and not resplit:
-        return graph
-    whole = set()
     if not graph.fused:
         observe("simplify", graph := lay_out(simplify(graph)))
+    graph, parts = divider.divide(graph, machine) if divider else (graph, set())
+    if parts:
+        observe("chains", graph)
+    if not graph.fused:
         observe("cluster", graph := cluster(graph, ops))
         whole = {node for node in graph.nodes if not ops.admits(node.ops[0].origin)}
+    elif resplit or parts:
+        whole = set() if resplit else set(graph.nodes) - parts
+    else:
+        return graph
     observe("split", graph := cost_split(graph, machine, whole=whole))
     return graph

@@ -1,10 +1,14 @@
 """Cuts a fused node that could not be built into smaller ones."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from kernelyard.backends.base import Failure, Rejected, Split
-from kernelyard.backends.ir.graph import Node, Op, fused_nodes
+from kernelyard.backends.ir.graph import Node, Op, Tensor, fused_nodes
+
+Placed = tuple[str, Sequence[Op], int | None]
+"""A name, some ops and their device."""
 
 
 class Splitter(Protocol):
@@ -38,4 +42,11 @@ def partition(node: Node, seeds: Iterable[Sequence[Op]]) -> list[Node]:
         groups.append([])
     for op in node.ops:
         groups[places[op]].append(op)
-    return fused_nodes([(node.name, ops) for ops in groups], node.outputs)
+    return placed_nodes([(node.name, ops, node.device) for ops in groups], node.outputs)
+
+
+def placed_nodes(groups: Sequence[Placed], results: Iterable[Tensor]) -> list[Node]:
+    """As `fused_nodes`, with each node on its group's device."""
+    devices = {op: device for _, ops, device in groups if device is not None for op in ops}
+    nodes = fused_nodes([(name, ops) for name, ops, _ in groups], results)
+    return [replace(node, device=devices.get(node.ops[0])) for node in nodes] if devices else nodes

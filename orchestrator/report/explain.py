@@ -9,8 +9,9 @@ from kernelyard.orchestrator.build.plan import Plan, Step
 from kernelyard.orchestrator.build.result import FileError
 from kernelyard.orchestrator.build.setting import Setting, open_setting
 from kernelyard.orchestrator.config import Options
-from kernelyard.orchestrator.front import fused_sources
+from kernelyard.orchestrator.front import sources_with_chains
 from kernelyard.orchestrator.passes.split import split
+from kernelyard.orchestrator.report.chains import ChainFinding, chain_finding
 
 _FAILURES: dict[type, str] = {
     Split: "the backend asked for a split",
@@ -38,18 +39,20 @@ class Finding:
 
 @dataclass(frozen=True)
 class Explanation:
-    """The parts of the key, each kernel in the order of its input, and why any library misses."""
+    """The parts of the key, each kernel in the order of its input, why any library misses, and the chains."""
 
     key: dict[str, str]
     kernels: list[Finding]
     libraries: dict[str, str]
     errors: list[FileError]
+    chains: list[ChainFinding]
 
 
 def explain_paths(paths: Iterable[Path], options: Options) -> Explanation:
     """Follow the plan as far as the cache remembers it."""
     with open_setting(replace(options, read_only=True)) as setting:
-        sources = fused_sources(paths, options)
+        examined = list(sources_with_chains(paths, options))
+        sources = [source for source, _ in examined]
         plan = Plan(sources, setting.backend, split, options.strict)
         seen: dict[tuple[int, str], Step] = {}
         known: dict[str, Outcome] = {}
@@ -77,7 +80,8 @@ def explain_paths(paths: Iterable[Path], options: Options) -> Explanation:
     ]
     libraries = {name: reasons[name] for name in sorted(names - known.keys() - {name for _, name in seen})}
     errors = [FileError(path=str(sources[number].path), message=plan.errors[number]) for number in sorted(plan.errors)]
-    return Explanation(dict(setting.memo.labels), kernels, libraries, errors)
+    chains = [chain_finding(str(source.path), verdict) for source, verdicts in examined for verdict in verdicts]
+    return Explanation(dict(setting.memo.labels), kernels, libraries, errors, chains)
 
 
 def _reasons(setting: Setting, names: set[str], known: Mapping[str, Outcome]) -> dict[str, str]:

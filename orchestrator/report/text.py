@@ -4,16 +4,19 @@ from collections.abc import Iterator
 from itertools import groupby
 from textwrap import indent
 
+from kernelyard.orchestrator.report.chains import chain_lines
 from kernelyard.orchestrator.report.explain import Explanation, Finding
 
 
 def explanation_lines(explanation: Explanation, with_source: bool) -> Iterator[str]:
-    """The key, then each input's kernels. A kernel's source is shown only where it first comes up."""
+    """The key, then each input's chains and kernels. A kernel's source is shown only where it first comes up."""
     yield from (f"{part}: {value}" for part, value in explanation.key.items())
     yield from (f"library {name}: miss: {reason}" for name, reason in explanation.libraries.items())
     shown: set[str] = set()
+    chains = {path: list(its) for path, its in groupby(explanation.chains, key=lambda chain: chain.path)}
     for path, findings in groupby(explanation.kernels, key=lambda finding: finding.path):
         yield f"\n{path}"
+        yield from (f"  {line}" for chain in chains.pop(path, ()) for line in chain_lines(chain))
         for finding in findings:
             yield f"  {finding.kernel} (node {finding.node!r}, {len(finding.ops)} op(s))"
             yield from (

@@ -1,5 +1,7 @@
 """Small convolutional networks in NCHW, stated as the importers of models state them."""
 
+import random
+
 import numpy as np
 
 import kernelyard
@@ -79,3 +81,25 @@ def arguments_for(graph, seed=0, dynamic=3):
         array = rng.uniform(0.5, 1.5, shape) if x.name.startswith("positive") else rng.standard_normal(shape)
         arrays.append((array / np.sqrt(np.prod(shape[1:]) if x.name.startswith("w") else 1)).astype(x.dtype))
     return arrays
+
+
+def random_chain(seed):
+    """One to four convolutions in NHWC, with any window, stride, dilation, padding and groups, and side inputs."""
+    rng, g = random.Random(seed), Network(f"chain{seed}")
+    x = g.input("x", [rng.choice([1, 1, 2, "n"]), rng.randrange(24, 48), 9, 4])
+
+    def side(*shape):
+        return g.input(f"side{len(g._document['inputs'])}", shape)
+
+    for _ in range(rng.randrange(1, 5)):
+        groups, window, dilation = rng.choice([1, 1, 2, x.shape[3]]), rng.randrange(1, 6), rng.choice([1, 1, 2, 3])
+        window = min(window, (x.shape[1] - 1) // dilation + 1)
+        pads = [rng.randrange((window - 1) * dilation + 1) for _ in range(2)] + [1, 1]
+        weights = g.weight(groups * rng.choice([2, 4]), window, 3, x.shape[3] // groups)
+        stride = [rng.choice([1, 1, 2, 3]), 1]
+        x = g.Conv2D(x, weights, stride=stride, dilation=[dilation, 1], pad_list=pads, groups=groups)
+        for _ in range(rng.randrange(3)):
+            shape = rng.choice([x.shape, x.shape[3:], (x.shape[1], 1, 1), None, None])
+            x = x + side(*shape) if shape else rng.choice([g.ReLU, g.SiLU])(x)
+    g.output(x)
+    return g

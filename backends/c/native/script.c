@@ -60,6 +60,13 @@ typedef struct {
     int64_t slots, numbers; /* offsets */
 } launch;
 
+/* In the place of a launch, and told by its null kernel: the launches after it are on devices, one device's after
+ * another's. It points to each device's threads, then to where each one's launches start, and where the last's end. */
+typedef struct {
+    const ky_kernel *none;
+    int64_t devices, table;
+} stage;
+
 typedef struct {
     int64_t to, from, bytes;
 } assignment;
@@ -79,16 +86,38 @@ static int64_t staging_bytes(const ky_call *call) {
     return most;
 }
 
-static int run_kernel(const script *self, const launch *step, char *const *arrays) {
+static int run_kernel(const script *self, const launch *step, char *const *arrays, int threads) {
     const int64_t *numbers = self->words + step->numbers;
     const ky_nest *nest = step->kernel->nests;
     for (const ky_nest *end = nest + step->kernel->count; nest < end; numbers += nest++->words) {
         const int64_t *placements = numbers + nest->rank, *scalars = placements + nest->accesses * (nest->rank + 1);
-        ky_call call = {nest, numbers, placements, scalars, self->words + step->slots, arrays, 0, self->threads};
+        ky_call call = {nest, numbers, placements, scalars, self->words + step->slots, arrays, 0, threads};
         call.staging = staging_bytes(&call);
         if (!(nest->product ? self->multiply(&call, &services) : nest->reduced ? reduce(&call) : map(&call))) return 0;
     }
     return 1;
+}
+
+typedef struct {
+    const script *self;
+    const launch *launches;
+    const int64_t *threads, *starts;
+    char *const *arrays;
+    atomic_int failed;
+} stage_job;
+
+static void run_device(void *argument, int number) {
+    stage_job *job = argument;
+    for (int64_t k = job->starts[number]; k < job->starts[number + 1] && !job->failed; k++)
+        if (!run_kernel(job->self, &job->launches[k], job->arrays, job->threads[number])) job->failed = 1;
+}
+
+/* Returns the place of the stage's last launch, or 0 if memory ran out. */
+static int64_t run_stage(const script *self, const stage *head, const launch *launches, char *const *arrays) {
+    const int64_t *threads = self->words + head->table;
+    stage_job job = {self, launches, threads, threads + head->devices, arrays, 0};
+    on_devices(run_device, &job, head->devices, threads, self->threads);
+    return job.failed ? 0 : job.starts[head->devices] - 1;
 }
 
 static const ndarray *as_array(const script *self, object *array) {
@@ -135,7 +164,10 @@ static int run_launches(const script *self, const int64_t *places, char **arrays
     for (int64_t k = 0; k < self->temporaries; k++) *next++ = scratch + *places++;
     const launch *launches = (const launch *)places;
     for (int64_t k = 0; k < self->launches; k++)
-        if (!run_kernel(self, &launches[k], arrays)) return 0;
+        if (launches[k].kernel) {
+            if (!run_kernel(self, &launches[k], arrays, self->threads)) return 0;
+        } else if (!(k = run_stage(self, (const stage *)&launches[k], launches, arrays)))
+            return 0;
     const assignment *copies = (const assignment *)(launches + self->launches);
     for (int64_t k = 0; k < self->copies; k++)
         __builtin_memcpy(arrays[copies[k].to], arrays[copies[k].from], copies[k].bytes);

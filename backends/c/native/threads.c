@@ -21,7 +21,8 @@ typedef struct {
     int64_t end;
 } share;
 
-static struct {
+/* Threads that do one job after another together: the whole pool, or a device's part of it. */
+typedef struct {
     _Alignas(128) atomic_uint round;
     atomic_int open, inside;
     ky_task *task;
@@ -29,12 +30,19 @@ static struct {
     int64_t claim;
     int threads;
     uint64_t mode; /* the caller's floating-point mode, so that it does not matter which thread does what */
+    share *shares;
+} team;
+
+static struct {
+    team all;
     _Alignas(128) atomic_int taken, sleepers;
     int workers;
     pthread_mutex_t lock;
     pthread_cond_t wake;
     share shares[KY_MAX_THREADS];
 } pool;
+
+static pthread_key_t team_key; /* the device's team that a thread leads, if any */
 
 static void relax(void) {
 #if defined __x86_64__
@@ -66,34 +74,37 @@ static int64_t now(void) {
     return time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
-static void take_part(int thread) {
-    for (int turn = 0; turn < pool.threads; turn++) {
-        share *own = &pool.shares[(thread + turn) % pool.threads];
-        for (int64_t begin; own->next < own->end && (begin = atomic_fetch_add(&own->next, pool.claim)) < own->end;)
-            pool.task(pool.job, begin, ky_min(begin + pool.claim, own->end), thread);
+static void back_off(unsigned spin) { spin < 2000 ? relax() : (void)sched_yield(); }
+
+static void take_part(team *crew, int thread) {
+    for (int turn = 0; turn < crew->threads; turn++) {
+        share *own = &crew->shares[(thread + turn) % crew->threads];
+        for (int64_t begin; own->next < own->end && (begin = atomic_fetch_add(&own->next, crew->claim)) < own->end;)
+            crew->task(crew->job, begin, ky_min(begin + crew->claim, own->end), thread);
     }
+}
+
+/* A helper counts itself in before it looks, so a job's caller waits only for those that could have seen the job. */
+static void help(team *crew, int thread) {
+    crew->inside++;
+    if (crew->open && thread < crew->threads) set_mode(crew->mode), take_part(crew, thread);
+    crew->inside--;
 }
 
 static unsigned await_round(unsigned seen) {
     for (const int64_t until = now() + SPIN_NANOSECONDS; now() < until;)
         for (int spin = 0; spin < 32; spin++, relax())
-            if (pool.round != seen) return pool.round;
+            if (pool.all.round != seen) return pool.all.round;
     pthread_mutex_lock(&pool.lock);
     pool.sleepers++;
-    while (pool.round == seen) pthread_cond_wait(&pool.wake, &pool.lock);
+    while (pool.all.round == seen) pthread_cond_wait(&pool.wake, &pool.lock);
     pool.sleepers--;
     pthread_mutex_unlock(&pool.lock);
-    return pool.round;
+    return pool.all.round;
 }
 
-/* A worker counts itself in before it looks, so a job's caller waits only for those that could have seen the job. */
 static void *work(void *number) {
-    const int thread = (int)(long)number;
-    for (unsigned seen = pool.round;; seen = await_round(seen)) {
-        pool.inside++;
-        if (pool.open && thread < pool.threads) set_mode(pool.mode), take_part(thread);
-        pool.inside--;
-    }
+    for (unsigned seen = pool.all.round;; seen = await_round(seen)) help(&pool.all, (int)(long)number);
     return 0;
 }
 
@@ -108,37 +119,92 @@ static void hire(int workers) {
     pthread_sigmask(SIG_SETMASK, &before, 0);
 }
 
-static void parallel(ky_task *task, const void *job, int64_t count, double cycles, int threads) {
-    if (cycles < (double)threads * THREAD_CYCLES) threads = cycles / THREAD_CYCLES;
-    threads = ky_min(threads, count);
-    /* If another caller has the pool, the cores are busy already. */
-    if (threads < 2 || atomic_exchange(&pool.taken, 1)) {
-        task(job, 0, count, 0);
-        return;
-    }
-    pool.task = task, pool.job = job, pool.threads = threads, pool.mode = get_mode();
-    pool.claim = ky_ceil_div(count, threads * CLAIMS_PER_SHARE);
-    for (int thread = 0; thread < threads; thread++) {
-        atomic_store_explicit(&pool.shares[thread].next, count * thread / threads, memory_order_relaxed);
-        pool.shares[thread].end = count * (thread + 1) / threads;
-    }
-    pool.open = 1;
-    pool.round++;
-    if (pool.workers < threads - 1) hire(threads - 1);
+static void rouse(int workers) {
+    if (pool.workers < workers) hire(workers);
     if (pool.sleepers) {
         pthread_mutex_lock(&pool.lock);
         pthread_mutex_unlock(&pool.lock);
         pthread_cond_broadcast(&pool.wake);
     }
-    take_part(0);
-    pool.open = 0;
-    for (unsigned spin = 0; pool.inside; spin++) spin < 2000 ? relax() : (void)sched_yield();
-    pool.taken = 0;
+}
+
+/* A device's leader has its team. Any other caller that finds the pool taken has none: the cores are busy already. */
+static team *engage(void) {
+    if (!atomic_exchange(&pool.taken, 1)) return &pool.all;
+    team *own = pthread_getspecific(team_key);
+    return own && !own->open ? own : 0;
+}
+
+static void parallel(ky_task *task, const void *job, int64_t count, double cycles, int threads) {
+    if (cycles < (double)threads * THREAD_CYCLES) threads = cycles / THREAD_CYCLES;
+    threads = ky_min(threads, count);
+    team *crew = threads < 2 ? 0 : engage();
+    if (!crew) {
+        task(job, 0, count, 0);
+        return;
+    }
+    crew->task = task, crew->job = job, crew->threads = threads, crew->mode = get_mode();
+    crew->claim = ky_ceil_div(count, threads * CLAIMS_PER_SHARE);
+    for (int thread = 0; thread < threads; thread++) {
+        atomic_store_explicit(&crew->shares[thread].next, count * thread / threads, memory_order_relaxed);
+        crew->shares[thread].end = count * (thread + 1) / threads;
+    }
+    crew->open = 1;
+    crew->round++;
+    if (crew == &pool.all) rouse(threads - 1);
+    take_part(crew, 0);
+    crew->open = 0;
+    for (unsigned spin = 0; crew->inside; spin++) back_off(spin);
+    if (crew == &pool.all) pool.taken = 0;
+}
+
+/* A device has a seat for each of its threads, and the seats are one job of the pool. Whoever sits down first leads,
+ * and the rest help until it is done. So no thread waits for one that is asleep or was never started. */
+typedef struct {
+    team crew;
+    int end; /* of its seats, which follow those of the device before */
+    atomic_int seated, done;
+} device;
+
+typedef void device_work(void *job, int number);
+
+typedef struct {
+    device *devices;
+    device_work *lead;
+    void *job;
+} seating;
+
+static void take_seats(const void *job, int64_t begin, int64_t end, int thread) {
+    const seating *all = job;
+    for (device *own = all->devices; begin < end; begin++) {
+        while (own->end <= begin) own++;
+        const int seat = own->seated++;
+        if (!seat) {
+            pthread_setspecific(team_key, &own->crew);
+            all->lead(all->job, own - all->devices);
+            pthread_setspecific(team_key, 0);
+            own->done = 1;
+        }
+        for (unsigned seen = 0, spin = 0; !own->done; back_off(spin++))
+            if (own->crew.round != seen) seen = own->crew.round, help(&own->crew, seat), spin = 0;
+    }
+}
+
+/* Does each device's work, all at the same time. That may call `parallel` for as many threads as the device's size. */
+static void on_devices(device_work *lead, void *job, int count, const int64_t *sizes, int threads) {
+    int seats = 0;
+    for (int number = 0; number < count; number++) seats += sizes[number];
+    share shares[seats];
+    device devices[count];
+    for (int number = 0, first = 0; number < count; first += sizes[number++])
+        devices[number] = (device){.crew.shares = shares + first, .end = first + sizes[number]};
+    parallel(take_seats, &(seating){devices, lead, job}, seats, (double)threads * THREAD_CYCLES, threads);
 }
 
 /* Also runs in the child of a fork, where the workers are gone. */
 static void reset_pool(void) {
     memset(&pool, 0, sizeof pool);
+    pool.all.shares = pool.shares;
     pthread_mutex_init(&pool.lock, 0);
     pthread_cond_init(&pool.wake, 0);
 }
@@ -162,6 +228,7 @@ static char *arena(int64_t bytes) { return reserve(arena_key, bytes); }
 __attribute__((constructor)) static void start_threads(void) {
     reset_pool();
     pthread_atfork(0, 0, reset_pool);
+    pthread_key_create(&team_key, 0);
     pthread_key_create(&workspace_key, free);
     pthread_key_create(&arena_key, free);
 }

@@ -39,3 +39,22 @@ def test_splits_are_shown_with_their_reasons_and_sources(shop: Workshop) -> None
     assert f"split into: {', '.join(whole['pieces'])}" in text
     assert (text.count("hit: in the local cache"), text.count("| const ky_kernel")) == (3, 3)
     assert "ky_kernel" not in shop.run("explain", *paths, "absent.json", "--no-source", status=1)[0]
+
+
+def test_chains_are_shown_with_their_rows_and_halos_or_why_they_are_whole(shop: Workshop) -> None:
+    g = kernelyard.Graph("chains")
+    weights = g.input("w", [4, 3, 3, 4])
+    for name, height in (("x", 16), ("y", "h")):
+        first = g.ReLU(g.Conv2D(g.input(name, [1, height, 8, 4]), weights, pad_list=[1] * 4))
+        g.output(g.Conv2D(first, weights, pad_list=[1] * 4, stride=[2, 2]))
+    g.save(path := shop.folder / "chains.json")
+    split, whole = shop.json("explain", path, "--devices", "3,1")["chains"]
+    assert (split["length"], split["split"], split["shapes"]) == (2, "rows", [[1, 16, 8, 4]] * 2 + [[1, 8, 4, 4]])
+    assert split["parts"] == [
+        {"makes": [0, 6], "reads": [[0, 13], [0, 12]], "halos": [[0, 3], [0, 1]], "padding": [[1, 0], [1, 0]]},
+        {"makes": [6, 8], "reads": [[10, 16], [11, 16]], "halos": [[3, 0], [1, 0]], "padding": [[0, 1], [0, 0]]},
+    ]
+    assert (whole["split"], whole["reason"], whole["shapes"][0]) == (None, "its height is dynamic", [1, "h", 8, 4])
+    text = shop.run("explain", path, "--devices", "3,1", "--no-source")[0]
+    assert "device 1 makes rows 6:8\n      convolution 1 reads rows 10:16, halo 3+0, padding 0+1" in text
+    assert "left whole: its height is dynamic" in text

@@ -1,0 +1,38 @@
+import random
+from itertools import combinations
+
+from kernelyard.backends.ir.graph import Tensor
+from kernelyard.orchestrator.runtime.arena import pack
+
+
+def packed(launches):
+    last_use = {x: number for number, (buffers, _) in enumerate(launches) for x in buffers}
+    return pack(launches, {x: x.size for x in last_use}, last_use)
+
+
+def test_temporaries_share_memory_only_if_every_use_of_one_precedes_every_use_of_the_other():
+    for seed in range(60):
+        rng = random.Random(seed)
+        launches, uses, ready = [], {}, []
+        for stage in range(6):
+            before = list(ready)
+            for device in range(3) if stage % 2 else [None]:
+                seen = before[-3:]
+                for _ in range(rng.randrange(1, 5)):
+                    made = Tensor("t", "uint8", (rng.choice([0, 64, 100, 640]),))
+                    launches.append(([*rng.sample(seen, min(len(seen), 2)), made], device))
+                    for x in launches[-1][0]:
+                        uses.setdefault(x, []).append((stage, device, len(launches)))
+                    seen.append(made)
+                ready.append(made)
+        offsets, size = packed(launches)
+        assert all(offsets[x] + x.size <= size for x in uses)
+        for a, b in combinations(uses, 2):
+            if offsets[a] == offsets[b] or -a.size < offsets[a] - offsets[b] < b.size:
+                assert all(x[0] < y[0] or (x[:2] == y[:2] and x[2] < y[2]) for x in uses[a] for y in uses[b])
+
+
+def test_a_device_reuses_its_own_memory():
+    lines = [[Tensor("t", "uint8", (64,)) for _ in range(6)] for _ in range(2)]
+    launches = [(line[n : n + 2], device) for device, line in enumerate(lines) for n in range(5)]
+    assert packed(launches)[1] == 4 * 64
