@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from kernelyard.backends.ir.graph import Graph, Node, Op
+from kernelyard.backends.ir.graph import Graph, Node, Op, Tensor
 from kernelyard.orchestrator.passes.cost import Machine
 from kernelyard.orchestrator.passes.epilogues import Chain, find_chains
 from kernelyard.orchestrator.passes.parts import Indivisible, Part, PartWriter, by_channels, by_rows
@@ -36,14 +36,13 @@ class Divider:
         chains = [] if graph.shares else find_chains(graph.ops, graph.results)
         if not chains:
             return graph, set()
-        uses = Counter(x for op in graph.ops for x in op.inputs)
-        transposes = {op.output: op for op in graph.ops if op.name == "Transpose" and uses[op.output] == 1}
+        views = _views(graph, chains)
         written: dict[Chain, list[list[Op]]] = {}
         joins: dict[Chain, Op] = {}
         for chain in chains:
             try:
                 parts = self._parts(chain, machine)
-                written[chain] = [PartWriter(chain, part, transposes).ops for part in parts]
+                written[chain] = [PartWriter(chain, part, views).ops for part in parts]
             except Indivisible as error:
                 self.verdicts.append(Verdict(chain, reason=str(error)))
                 continue
@@ -71,6 +70,19 @@ class Divider:
             with suppress(Indivisible):
                 return by_rows(chain, self.shares)
             raise Indivisible(f"{error}, and its rows cannot be split either") from None
+
+
+def _views(graph: Graph, chains: Sequence[Chain]) -> dict[Tensor, Op]:
+    """Those that parts may look through: not a chain's own, nor a transposed image that others need in memory."""
+    linked = {op for chain in chains for link in chain for op in link}
+    weights = {link[0].inputs[1] for chain in chains for link in chain}
+    uses = Counter(x for op in graph.ops for x in op.inputs)
+    return {
+        op.output: op
+        for op in graph.ops
+        if (op.name == "Reshape" and op not in linked)
+        or (op.name == "Transpose" and (uses[op.output] == 1 or op.output in weights))
+    }
 
 
 def _groups(

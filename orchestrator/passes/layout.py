@@ -50,9 +50,9 @@ def _rank(op: Op) -> int:
 
 
 def _regions(ops: Sequence[Op]) -> list[list[Op]]:
-    """Ops of one rank that work in any order, joined by the computed tensors whose order matters."""
+    """Ops of one rank that work in any order, joined by the computed tensors of that rank."""
     free = [op for op in ops if op.kind in _FREE_KINDS or op.name in _FREE_VIEWS]
-    made = {op.output for op in ops if sum(size != 1 for size in op.output.shape) > 1}
+    made = {op.output for op in ops if op.output.size != 1}
     links = {op: [x for x in (*op.inputs, op.output) if x in made and len(x.shape) == _rank(op)] for op in free}
     touching = defaultdict(list)
     for op in free:

@@ -11,6 +11,8 @@ from kernelyard.backends.ir.sizes import Size, dense_strides
 from kernelyard.orchestrator.passes.epilogues import Chain, Link
 
 ROWS, CHANNELS = 1, 3
+_TO_OHWI = (0, 2, 3, 1)
+"""The one transpose of its weights that a convolution reads in place."""
 
 
 class Indivisible(Exception):
@@ -80,11 +82,11 @@ def _reach(convolution: Op, made: range) -> Reach:
 
 
 class PartWriter:
-    """The ops of one part. It slices what each of `transposes` reads rather than its result, which saves a copy."""
+    """The ops of one part. It repeats the `views` that cost nothing inside a kernel, and would be copies outside."""
 
-    def __init__(self, chain: Chain, part: Part, transposes: Mapping[Tensor, Op]) -> None:
+    def __init__(self, chain: Chain, part: Part, views: Mapping[Tensor, Op]) -> None:
         self.ops: list[Op] = []
-        self._axis, self._transposes = part.axis, transposes
+        self._axis, self._views = part.axis, views
         self._own: dict[Tensor, Tensor] = {}
         if part.axis == CHANNELS:
             self._channels(chain[0], part.made)
@@ -92,7 +94,12 @@ class PartWriter:
         made = [*(reach.rows for reach in part.reaches[1:]), part.made]
         for link, reach, rows in zip(chain, part.reaches, made, strict=True):
             (image, weights), pads = link[0].inputs, reach.pads + link[0].attributes["pads"][2:]
-            self._like(link[0], self._own.get(image) or self._slice(image, ROWS, reach.rows), weights, pads=pads)
+            self._like(
+                link[0],
+                self._own.get(image) or self._slice(image, ROWS, reach.rows),
+                self._whole(weights, _TO_OHWI),
+                pads=pads,
+            )
             self._epilogue(link, rows)
 
     def _channels(self, link: Link, made: range) -> None:
@@ -103,13 +110,15 @@ class PartWriter:
                 image, CHANNELS, range(made.start * channels // filters, made.stop * channels // filters)
             )
             groups = groups * len(made) // filters
-        self._like(link[0], image, self._slice(weights, 0, made), groups=groups)
+        self._like(link[0], self._whole(image), self._slice(weights, 0, made), groups=groups)
         self._epilogue(link, made)
 
     def _epilogue(self, link: Link, made: range) -> None:
         def operand(x: Tensor) -> Tensor:
             axis = self._axis - 4 + len(x.shape)
-            return self._own.get(x) or (x if axis < 0 or x.shape[axis] == 1 else self._slice(x, axis, made))
+            return self._own.get(x) or (
+                self._whole(x) if axis < 0 or x.shape[axis] == 1 else self._slice(x, axis, made)
+            )
 
         shape = self.ops[-1].output.shape
         for op in link[1:]:
@@ -119,18 +128,29 @@ class PartWriter:
         self.ops.append(apply(op.name, inputs, op.output.name, op.origin, **{**op.attributes, **changes}))
         self._own[op.output] = self.ops[-1].output
 
+    def _whole(self, x: Tensor, perm: tuple[int, ...] | None = None) -> Tensor:
+        """The operand, through this part's own copies of the reshapes, and transposes by `perm`, that lead to it."""
+        views = []
+        while (view := self._views.get(x)) and view.attributes.get("perm") in (None, perm):
+            views.append(view)
+            x = view.inputs[0]
+        for view in reversed(views):
+            self.ops.append(apply(view.name, [x], view.output.name, view.origin, **view.attributes))
+            x = self.ops[-1].output
+        return x
+
     def _slice(self, x: Tensor, axis: int, kept: range) -> Tensor:
         if len(kept) == static(x.shape[axis], f"axis {axis} of its operand {x.name!r}"):
-            return x
+            return self._whole(x)
         shape = (*x.shape[:axis], len(kept), *x.shape[axis + 1 :])
-        if x.value is not None:
-            where = (*[slice(None)] * axis, slice(kept.start, kept.stop))
-            return replace(x, shape=shape, value=x.value if x.is_scalar else x.value[where])
+        if x.is_scalar:
+            return replace(x, shape=shape)
         source, strides = x, dense_strides(x.shape)
-        if transpose := self._transposes.get(x):
-            source = transpose.inputs[0]
-            strides = tuple(dense_strides(source.shape)[it] for it in transpose.attributes["perm"])
-        self.ops.append(
-            apply("Window", [source], x.name, shape=shape, strides=strides, offset=kept.start * strides[axis])
-        )
+        if (view := self._views.get(x)) and view.name == "Transpose":
+            source = view.inputs[0]
+            strides = tuple(dense_strides(source.shape)[it] for it in view.attributes["perm"])
+        while (view := self._views.get(source)) and view.name == "Reshape":
+            source = view.inputs[0]
+        offset = kept.start * strides[axis]
+        self.ops.append(apply("Window", [source], x.name, shape=shape, strides=strides, offset=offset))
         return self.ops[-1].output

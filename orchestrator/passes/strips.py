@@ -57,7 +57,9 @@ def _overhead(chain: Chain, parts: list[Part]) -> Demand:
         height = static(chain[number][0].inputs[0].shape[ROWS], "its height")
         return sum(len(part.reaches[number].rows) for part in parts) / height
 
-    copied = times_read(0) * _bytes(chain[0][0].inputs[0]) + _bytes(chain[-1][-1].output)
+    image = chain[0][0].inputs[0]
+    # The rows of a single image are read in place.
+    copied = (times_read(0) - (image.shape[0] == 1)) * _bytes(image) + _bytes(chain[-1][-1].output)
     weights = (len(parts) - 1) * sum(_bytes(link[0].inputs[1]) for link in chain)
     work = multiplications = 0.0
     for number, (link, _) in enumerate(pairwise(chain), 1):

@@ -4,7 +4,6 @@ from bisect import bisect_left, insort
 from collections.abc import Mapping, Sequence
 
 from kernelyard.backends.devices import stages
-from kernelyard.backends.ir.graph import Tensor
 
 _ALIGNMENT = 64
 
@@ -13,13 +12,13 @@ Block = tuple[int, int]
 
 
 def pack(
-    launches: Sequence[tuple[Sequence[Tensor], int | None]], sizes: Mapping[Tensor, int], last_use: Mapping[Tensor, int]
-) -> tuple[dict[Tensor, int], int]:
+    launches: Sequence[tuple[Sequence[int], int | None]], sizes: Mapping[int, int], last_use: Mapping[int, int]
+) -> tuple[dict[int, int], int]:
     """Each temporary's offset, in the smallest block that is free by then, and the arena's size.
 
-    A launch is its buffers and its device. Blocks are reused whole, so a temporary owns all up to the next offset.
+    A launch is its slots and its device. Blocks are reused whole, so a temporary owns all up to the next offset.
     """
-    blocks: dict[Tensor, Block] = {}
+    blocks: dict[int, Block] = {}
     free: list[Block] = []
     end = 0
     for stage in stages([device for _, device in launches] if sizes else ()):
@@ -27,22 +26,22 @@ def pack(
         later: list[Block] = []
         for device, numbers in stage.items():
             own_free = free if device is None else []
-            own: set[Tensor] = set()
+            own: set[int] = set()
             for number in numbers:
-                used = [tensor for tensor in launches[number][0] if tensor in sizes]
-                for tensor in (tensor for tensor in used if tensor not in blocks):
-                    size = -(-max(sizes[tensor], 1) // _ALIGNMENT) * _ALIGNMENT
+                used = [slot for slot in launches[number][0] if slot in sizes]
+                for slot in (slot for slot in used if slot not in blocks):
+                    size = -(-max(sizes[slot], 1) // _ALIGNMENT) * _ALIGNMENT
                     if not (block := _take(own_free, size) or _take(free, size)):
                         block, end = (size, end), end + size
-                    blocks[tensor] = block
-                    own.add(tensor)
-                for tensor in used:
-                    if last_use[tensor] == number:
-                        insort(own_free if device is None or tensor in own else later, blocks[tensor])
+                    blocks[slot] = block
+                    own.add(slot)
+                for slot in used:
+                    if last_use[slot] == number:
+                        insort(own_free if device is None or slot in own else later, blocks[slot])
             later += () if device is None else own_free
         for block in later:
             insort(free, block)
-    return {tensor: offset for tensor, (_, offset) in blocks.items()}, end
+    return {slot: offset for slot, (_, offset) in blocks.items()}, end
 
 
 def _take(free: list[Block], size: int) -> Block | None:

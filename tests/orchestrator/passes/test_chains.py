@@ -5,12 +5,13 @@ from itertools import groupby
 
 import numpy as np
 import pytest
-from networks import Network, arguments_for, mobilenet, random_chain, resnet18, stated
+from networks import TO_NHWC, Network, arguments_for, mobilenet, random_chain, resnet18, stated
 from passes import assert_runnable, contents
 
 from kernelyard.backends.base import Interrupted
 from kernelyard.backends.devices import portions
 from kernelyard.backends.ir.evaluate import evaluate
+from kernelyard.backends.loops.lower import lower
 from kernelyard.orchestrator.passes.chains import Divider
 from kernelyard.orchestrator.passes.cluster import OpFilter
 from kernelyard.orchestrator.passes.cost import CPU
@@ -92,7 +93,7 @@ def test_random_chains_give_the_same_results_in_strips():
 
 
 @pytest.mark.parametrize(
-    ("network", "lengths"), [(resnet18, [1, 2, 2, 2, 1, 2, 2, 1, 2, 2, 1, 2]), (mobilenet, [1, 6, 2, 1, 1, 4])]
+    ("network", "lengths"), [(resnet18, [1, 2, 2, 2, 1, 2, 2, 1, 2, 2, 1, 2]), (mobilenet, [1, 6, 2, 2, 4])]
 )
 def test_a_network_has_its_longest_chains(network, lengths):
     before = stated(network(size=64))
@@ -101,6 +102,19 @@ def test_a_network_has_its_longest_chains(network, lengths):
     assert_independent(after)
     assert_same(before, after)
     assert all("Conv2D" in names for names in contents(after) if "Maximum" in names)
+
+
+@pytest.mark.parametrize("length", [1, 2])
+def test_the_image_may_be_a_view_and_the_residual_too(length):
+    g = Network("residual")
+    x = y = g.Reshape(g.input("x", [2, 96]), shape=[2, 4, 6, 4])
+    for _ in range(length):
+        y = g.Conv2D(y, g.weight(4, 3, 3, 4), pad_list=[1] * 4) + x
+    g.output(y)
+    before = stated(g)
+    after, [verdict] = divided(before, 1, 1)
+    assert verdict.on_devices
+    assert_same(before, after)
 
 
 def test_a_second_reader_ends_a_chain():
@@ -129,13 +143,19 @@ def test_a_lone_convolution_is_split_by_whole_groups_of_channels(filters, groups
     assert_same(before, after)
 
 
-def test_constant_weights_are_sliced_without_a_copy():
-    g, weights = Network("constant"), np.random.default_rng(0).random((6, 3, 3, 2), "float32")
-    g.output(g.Conv2D(g.input("x", [1, 5, 5, 2]), weights))
+@pytest.mark.parametrize("length", [1, 2])
+@pytest.mark.parametrize("window", [1, 3])
+def test_parts_read_one_image_and_their_weights_in_place(length, window):
+    g, weights = Network("constant"), np.random.default_rng(0).random((8, 8, window, window), "float32")
+    x = g.input("x", [1, 32, 32, 8])
+    for given in (weights, g.weight(*weights.shape))[:length]:
+        x = g.Conv2D(x, g.Transpose(given, perm=TO_NHWC)) + g.Reshape(g.weight(8, kind="b"), shape=[1, 1, 1, 8])
+    g.output(x)
     before = stated(g)
     after, _ = divided(before, 1, 2)
-    assert contents(after) == [["Conv2D"], ["Conv2D"], ["Concat"]]
-    assert all(np.shares_memory(it.ops[0].inputs[1].value, before.ops[0].inputs[1].value) for it in after.nodes[:2])
+    assert len(after.nodes) == 2 * length + 1
+    assert not any(lower(node)[0].barriers() for node in after.nodes)
+    assert_same(before, after)
 
 
 @pytest.mark.parametrize(

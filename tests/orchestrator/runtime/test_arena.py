@@ -7,7 +7,10 @@ from kernelyard.orchestrator.runtime.arena import pack
 
 def packed(launches):
     last_use = {x: number for number, (buffers, _) in enumerate(launches) for x in buffers}
-    return pack(launches, {x: x.size for x in last_use}, last_use)
+    slots = {x: slot for slot, x in enumerate(last_use)}
+    numbered = [([slots[x] for x in buffers], device) for buffers, device in launches]
+    offsets, size = pack(numbered, {slots[x]: x.size for x in slots}, {slots[x]: last_use[x] for x in slots})
+    return {x: offsets[slot] for x, slot in slots.items()}, size
 
 
 def test_temporaries_share_memory_only_if_every_use_of_one_precedes_every_use_of_the_other():
