@@ -7,15 +7,15 @@ from functools import cache
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, defs
 
 from kernelyard.backends.errors import InputError
-from kernelyard.orchestrator.importers.onnx_model import rules
-from kernelyard.orchestrator.importers.onnx_model.table import BY_FUNCTION, NEWEST_OPSET, OLDEST_OPSET
+from kernelyard.orchestrator.importers.onnx_model import rules  # noqa: F401 (it fills the table)
+from kernelyard.orchestrator.importers.onnx_model.table import BY_FUNCTION, NEWEST_OPSET, OLDEST_OPSET, RULES
 
 Functions = Mapping[tuple[str, str, str], FunctionProto]
 _STANDARD = ("", "ai.onnx")
 
 
 def supported_ops() -> list[str]:
-    return sorted({*rules.RULES, *BY_FUNCTION})
+    return sorted({*RULES, *BY_FUNCTION})
 
 
 def local_functions(model: ModelProto) -> Functions:

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from kernelyard.backends.errors import InputError
-from kernelyard.backends.ir.dtypes import DTYPES
+from kernelyard.backends.ir.dtypes import DTYPES, ITEMSIZE, numpy_dtype
 from kernelyard.backends.ir.graph import check_limits
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.orchestrator.importers.onnx_model.wire import OWN_FILE
@@ -67,17 +67,17 @@ class Weights:
         try:
             if tensor.data_location == TensorProto.EXTERNAL:
                 return self._external(tensor, dtype, shape)
-            return np.asarray(numpy_helper.to_array(tensor)).view(dtype)
+            return np.asarray(numpy_helper.to_array(tensor)).view(numpy_dtype(dtype))
         except ValueError:
             raise InputError(f"the tensor {tensor.name!r:.80} does not hold the data of {dtype}{list(shape)}") from None
 
     def _external(self, tensor: TensorProto, dtype: str, shape: tuple[int, ...]) -> Array:
         place = {entry.key: entry.value for entry in tensor.external_data}
-        offset, length = int(place.get("offset") or 0), math.prod(shape) * np.dtype(dtype).itemsize
+        offset, length = int(place.get("offset") or 0), math.prod(shape) * ITEMSIZE[dtype]
         if offset < 0 or int(place.get("length") or length) != length:
             raise ValueError
         if not length:
-            return np.zeros(shape, dtype)
+            return np.zeros(shape, numpy_dtype(dtype))
         path = self._located(place.get("location", OWN_FILE))
         file = self.mapped(path)
         if file[:24].tobytes() == b"version https://git-lfs.":
@@ -87,7 +87,7 @@ class Weights:
                 f"its external data file {path} is truncated: it has {file.size:,} bytes, "
                 f"and {tensor.name!r:.80} ends at {offset + length:,}"
             )
-        return np.ndarray(shape, dtype, file, offset)
+        return np.ndarray(shape, numpy_dtype(dtype), file, offset)
 
     def _located(self, location: str) -> Path:
         """A link may also lead to where the model's own link leads, as in Hugging Face's cache."""

@@ -2,15 +2,29 @@
 
 # Importing these fills the table.
 from kernelyard.orchestrator.importers.onnx_model.rules import (
+    control,
     convolutions,
     elementwise,
     layout,
     lookups,
     pools,
     products,
+    quantisation,
     reductions,
+    resize,
     slices,
 )
-from kernelyard.orchestrator.importers.onnx_model.table import RULES
 
-__all__ = ["RULES"]
+__all__ = [
+    "control",
+    "convolutions",
+    "elementwise",
+    "layout",
+    "lookups",
+    "pools",
+    "products",
+    "quantisation",
+    "reductions",
+    "resize",
+    "slices",
+]

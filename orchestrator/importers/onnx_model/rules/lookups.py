@@ -1,4 +1,7 @@
-"""Ops that read or write at indices. A negative index counts from the end; one out of range reads 0 and writes nothing."""
+"""Ops that read or write at indices.
+
+A negative index counts from the end. One that is out of range reads 0, and writes nothing.
+"""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -7,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from kernelyard.backends.errors import InputError
-from kernelyard.backends.ir.dtypes import FLOATS
+from kernelyard.backends.ir.meanings import identity
 from kernelyard.backends.ir.sizes import Size, dense_strides, product
 from kernelyard.orchestrator.importers.onnx_model.rules.slices import Cut, cut
 from kernelyard.orchestrator.importers.onnx_model.table import rule
-from kernelyard.orchestrator.importers.onnx_model.writer import ModelWriter
+from kernelyard.orchestrator.importers.onnx_model.writer import Listed, ModelWriter
 from kernelyard.orchestrator.vocabulary.call import axis_of
 from kernelyard.orchestrator.vocabulary.expression import Value
 
+MOST_SEARCHES = 64
 _DIGIT_BITS, _COUNT_BITS = 6, 32
 _DIGIT_WEIGHTS = np.ldexp(1.0, np.arange(2**_DIGIT_BITS) * _COUNT_BITS - 1020)
 """Each outweighs any number of the one before."""
@@ -126,8 +130,41 @@ def tensor_scatter(
 @rule("OneHot")
 def one_hot(g: ModelWriter, indices: Value, depth: Value, values: Value, *, axis: int) -> Any:
     [count], rank = g.sizes(depth), len(indices.shape) + 1
-    count, axis = int(count) if depth.dtype in FLOATS and isinstance(count, float) else count, axis_of(axis, rank)
+    count, axis = int(count) if isinstance(count, float) else count, axis_of(axis, rank)
     indices = g.reshape(g.cast(indices, "int64"), [*indices.shape[:axis], 1, *indices.shape[axis:]])
     indices = g.Select(indices < 0, indices + count, indices) if g.version >= 11 else indices
     off, on = (g.Gather(values, place) for place in (0, 1))
     return g.Select(indices == g.along(g.count(count), axis, rank), on, off)
+
+
+@rule("ReverseSequence")
+def reverse_sequence(g: ModelWriter, x: Value, lengths: Value, *, batch_axis: int, time_axis: int) -> Any:
+    rank = len(x.shape)
+    times = g.Position(shape=x.shape, strides=[int(axis == time_axis) for axis in range(rank)])
+    lengths = g.along(lengths, batch_axis, rank)
+    return gather_elements(g, x, g.Select(times < lengths, lengths - 1 - times, times), axis=time_axis)
+
+
+@rule("TopK")
+def top_k(g: ModelWriter, x: Value, k: Listed, *, axis: int, largest: int = 1, sorted: int = 1) -> Any:
+    """One search for each element of the result. NaN counts as the largest, and of equals the first comes first."""
+    [count], axis = g.numbers(k), axis_of(axis, len(x.shape))
+    if not 0 < count <= MOST_SEARCHES:
+        raise InputError(f"k is {count}; it must be from 1 to the limit of {MOST_SEARCHES}")
+    # If the axis is too short, this is refused: now, or once the sizes are known.
+    length = g.algebra.maximum(x.shape[axis], count)
+    x = g.reshape(x, [*x.shape[:axis], length, *x.shape[axis + 1 :]])
+    places = g.along(g.count(length), axis, len(x.shape))
+    extreme, nowhere = "Maximum" if largest else "Minimum", np.iinfo(np.int64).max
+    worst, is_nan = g.constant(identity(extreme, x.dtype), x.dtype), x != x
+    free, found = g.expand(g.constant(True), x.shape), []
+    for _ in range(count):
+        candidates = free if largest else g.LogicalAnd(free, g.LogicalNot(is_nan))
+        best = g.op(f"Reduce{extreme[:3]}", g.Select(candidates, x, worst), axis=axis, keep_dims=True)
+        # A NaN is taken only if nothing equals the best: when that is NaN itself, or no number is left.
+        ranks = g.Select(x == best, places, g.Select(is_nan, places + length, nowhere))
+        first = g.FloorMod(g.ReduceMin(g.Select(free, ranks, nowhere), axis=axis, keep_dims=True), length)
+        free = g.LogicalAnd(free, places != first)
+        found.append(first)
+    indices = g.Concat(*found, axis=axis)
+    return gather_elements(g, x, indices, axis=axis), indices

@@ -9,7 +9,7 @@ import numpy as np
 from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.meanings import identity
 from kernelyard.backends.ir.sizes import Dynamic, Shape, Size, dense_strides, product
-from kernelyard.orchestrator.importers.onnx_model.algebra import ceil_div, floor_div, minus
+from kernelyard.orchestrator.importers.onnx_model.algebra import floor_div, minus
 from kernelyard.orchestrator.importers.onnx_model.rules.convolutions import (
     Slide,
     channels_first,

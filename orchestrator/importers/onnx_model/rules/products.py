@@ -38,11 +38,16 @@ def matmul(g: ModelWriter, a: Value, b: Value) -> Any:
     return g.reshape(g.ReduceSum(terms, axis=-2), [*batch, *rows, *columns])
 
 
+def _swapped(g: ModelWriter, x: Value) -> Any:
+    axes = list(range(len(x.shape)))
+    return g.transpose(x, axes[:-2] + axes[:-3:-1])
+
+
 @rule("Gemm")
 def gemm(
     g: ModelWriter, a: Value, b: Value, c: Value | None = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> Any:
-    a, b = (g.transpose(x, (1, 0) if swap else (0, 1)) for x, swap in ((a, transA), (b, transB)))
+    a, b = _swapped(g, a) if transA else a, _swapped(g, b) if transB else b
     whole = a.dtype in FLOATS or (alpha.is_integer() and beta.is_integer())
 
     def scaled(x: Value, factor: float) -> Any:

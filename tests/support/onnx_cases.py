@@ -1,0 +1,96 @@
+"""Runs the node tests that ship with onnx, all in one build. As a script, it runs every one and prints the counts."""
+
+import argparse
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from onnx.backend.test.loader import load_model_tests
+
+from kernelyard.backends.errors import InputError
+from kernelyard.orchestrator.build.pipeline import build_paths
+from kernelyard.orchestrator.config import load_options
+from kernelyard.orchestrator.importers.files import Source
+from kernelyard.orchestrator.importers.onnx_model.model import Model
+from kernelyard.orchestrator.importers.onnx_model.specialise import Needs, specialised
+
+
+def node_cases():
+    """Older releases of onnx hold the cases as files, and newer ones make them."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
+
+
+def _array(value):
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+def _data(case):
+    if case.data_sets:
+        return [list(map(_array, side)) for side in case.data_sets[0]]
+    folder = Path(case.model_dir, "test_data_set_0")
+    return [
+        [_array(onnx.load_tensor(file)) for file in sorted(folder.glob(f"{side}_*"))] for side in ("input", "output")
+    ]
+
+
+def _imported(case):
+    """The graph, its arguments, and the outputs that are expected."""
+    model = Model(case.model or Path(case.model_dir, "model.onnx"))
+    if not all(declared.type.HasField("tensor_type") for declared in model.inputs.values()):
+        raise InputError("an input is not a tensor")
+    inputs, expected = _data(case)
+    arguments = dict(zip(model.inputs, inputs, strict=True))
+    graph, _ = specialised(model, arguments, Needs())
+    return graph, [arguments[x.name] for x in graph.inputs], expected
+
+
+def _difference(case, actual, expected):
+    """By the tolerances of onnx's own runner."""
+    try:
+        for mine, theirs in zip(actual, expected, strict=True):
+            assert (mine.dtype, mine.shape) == (theirs.dtype, theirs.shape), (
+                f"{mine.dtype}{mine.shape} is not {theirs.dtype}{theirs.shape}"
+            )
+            if mine.dtype.kind in "biu":
+                np.testing.assert_array_equal(mine, theirs)
+            elif mine.dtype.name == "bfloat16":
+                np.testing.assert_allclose(mine.astype("f"), theirs.astype("f"), max(case.rtol, 2**-6), case.atol)
+            else:
+                np.testing.assert_allclose(mine, theirs, case.rtol, case.atol)
+    except AssertionError as error:
+        return " ".join(str(error).split())[:400]
+    return None
+
+
+def run_cases(cases, **options):
+    """For each case's name: "passed", "refused" or "wrong", and why."""
+    outcomes, accepted = {}, []
+    for case in cases:
+        try:
+            accepted.append((case, *_imported(case)))
+        except InputError as error:
+            outcomes[case.name] = "refused", str(error)
+    result = build_paths([Source(Path(case.name), graph) for case, graph, *_ in accepted], load_options(**options))
+    errors = {error.path: error.message for error in result.summary.errors}
+    for (case, _, arguments, expected), program in zip(accepted, result.programs, strict=True):
+        fault = errors.get(case.name) or _difference(case, program(*arguments), expected)
+        outcomes[case.name] = ("wrong", fault) if fault else ("passed", "")
+    return outcomes
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="run only the cases whose names hold one of these")
+    words = parser.parse_args().words or [""]
+    outcomes = run_cases([case for case in node_cases() if any(word in case.name for word in words)])
+    for name, (outcome, reason) in sorted(outcomes.items(), key=lambda item: item[1][0]):
+        if outcome != "passed":
+            print(f"{outcome} {name}: {reason}")
+    counts = Counter(outcome for outcome, _ in outcomes.values())
+    print(f"onnx {onnx.__version__}: {dict(counts)}")
+    raise SystemExit(bool(counts["wrong"]))
