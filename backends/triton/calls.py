@@ -36,14 +36,15 @@ class Calls:
 
     def __init__(self, script: Script, binaries: Mapping[str, Binary]) -> None:
         self.script = script
-        self.launches: list[Call] = []
-        scratch = 0
+        self.by_launch: list[list[Call]] = []
+        self.scratch = 0
         for launch in script.launches:
             calls, needed = _calls(launch, binaries[launch.kernel.name], script.dimensions)
-            self.launches += calls
-            scratch = max(scratch, needed)
+            self.by_launch.append(calls)
+            self.scratch = max(self.scratch, needed)
+        self.launches = [call for calls in self.by_launch for call in calls]
         self._scratch_at = padded(script.arena)
-        self.workspace = self._scratch_at + scratch
+        self.workspace = self._scratch_at + self.scratch
 
     def addresses(self, arrays: Sequence[int], workspace: int) -> tuple[int, ...]:
         """Every slot's address and then the scratch's, given those of the inputs, outputs and constants."""

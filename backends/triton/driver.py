@@ -70,7 +70,9 @@ class Device:
     def __init__(self, driver: Driver, ordinal: int) -> None:
         self.driver, self.capability = driver, driver.capability(ordinal)
         self.holdings = Holdings(driver)
-        self.context = driver("cuDevicePrimaryCtxRetain", driver("cuDeviceGet", ordinal))
+        self._ordinal, self._handle = ordinal, driver("cuDeviceGet", ordinal)
+        self.context = driver("cuDevicePrimaryCtxRetain", self._handle)
+        self._side_stream: Any = None
         self._functions: dict[bytes, Any] = {}
         api = driver.api
         properties = api.CUmemPoolProps()
@@ -101,6 +103,25 @@ class Device:
                 self.driver("cuFuncSetAttribute", function, most, binary.shared)
             self._functions[binary.image] = function
         return self._functions[binary.image]
+
+    def side_stream(self) -> Any:
+        """Where this GPU does its parts of programs that were called on another."""
+        if self._side_stream is None:
+            self._side_stream = self.driver("cuStreamCreate", self.driver.api.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        return self._side_stream
+
+    def befriend(self, other: "Device") -> None:
+        """Let this GPU reach the other's memory if it can. Otherwise copies between them pass through the host."""
+        api = self.driver.api
+        if not self.driver("cuDeviceCanAccessPeer", self._handle, other._handle):
+            return
+        access = api.CUmemAccessDesc()
+        access.location.type, access.location.id = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, self._ordinal
+        access.flags = api.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        with self.current():
+            # Either fails harmlessly: access may be on already, or a GPU may have all the peers that it can.
+            api.cuCtxEnablePeerAccess(other.context, 0)
+            api.cuMemPoolSetAccess(other._pool, [access], 1)
 
     @contextmanager
     def memory(self, size: int, stream: Any) -> Iterator[int]:

@@ -22,7 +22,7 @@ class Constant:
 class Holdings:
     """A finaliser only notes what to free: it can run in the middle of a caller's capture, which freeing would end.
 
-    The GPU must be current whenever a method is called, except for `retire_graphs`.
+    The GPU must be current whenever a method is called, except to retire something.
     """
 
     def __init__(self, driver: Any) -> None:
@@ -46,6 +46,9 @@ class Holdings:
                     self._driver("cuStreamSynchronize", stream)
                 self._constants[digest] = constant
             return constant
+
+    def retire(self, destroyer: str, handle: Any) -> None:
+        self._retired.append((destroyer, handle))
 
     def retire_graphs(self, graphs: Iterable[Any]) -> None:
         self._retired.extend([("cuGraphExecDestroy", graph) for graph in graphs])

@@ -13,6 +13,7 @@ from kernelyard.backends.triton.dlpack import Caller, View, ordinal_of
 from kernelyard.backends.triton.driver import Device, Driver, open_device
 from kernelyard.backends.triton.parameters import ALIGNMENT
 from kernelyard.backends.triton.replay import Replay
+from kernelyard.backends.triton.spread import Spread
 from kernelyard.backends.triton.targets import Target
 
 
@@ -27,7 +28,7 @@ class Launcher:
         self._sizes = [
             size_of(it) if isinstance(it, Slot) else 0 for it in (*self._script.inputs, *self._script.outputs)
         ]
-        self._ready: dict[int, tuple[Device, Replay]] = {}
+        self._ready: dict[int, tuple[Device, Replay | Spread]] = {}
         self._lock = threading.Lock()
         try:
             self._driver = Driver()
@@ -72,16 +73,28 @@ class Launcher:
             raise UsageError("device arrays must come from PyTorch, CuPy or a library with __array_namespace__")
         return caller.empty(slot) if caller else np.empty(slot.shape, slot.dtype)
 
-    def _prepared(self, ordinal: int) -> tuple[Device, Replay]:
+    def _prepared(self, ordinal: int) -> tuple[Device, Replay | Spread]:
         with self._lock:
             if ordinal not in self._ready:
                 device = open_device(self._driver, ordinal)
                 if not self._target.runs_on(device.capability):
                     own = f"cuda:{device.capability}"
                     raise SetupError(f"the program was built for {self._target}, but GPU {ordinal} needs {own}")
+                gpus = [device, *self._others(ordinal)]
                 with device.current():
-                    self._ready[ordinal] = device, Replay(self._calls, device)
+                    self._ready[ordinal] = (
+                        device,
+                        Spread(self._calls, gpus) if gpus[1:] else Replay(self._calls, device),
+                    )
             return self._ready[ordinal]
+
+    def _others(self, ordinal: int) -> list[Device]:
+        """The next GPUs that can run the program, up to one for each further device."""
+        wanted = len(self._script.shares[1:])
+        count = self._driver("cuDeviceGetCount") if wanted else 0
+        following = ((ordinal + step) % count for step in range(1, count))
+        fit = [other for other in following if self._target.runs_on(self._driver.capability(other))]
+        return [open_device(self._driver, other) for other in fit[:wanted]]
 
     def _staged(self, views: dict[int, View]) -> list[int]:
         """The slots that need a copy: NumPy arrays, misaligned ones, and those that an assigned input overlaps."""
@@ -99,7 +112,9 @@ class Launcher:
                     staged.add(slot)
         return sorted(slot for slot in staged if sizes[slot])
 
-    def _run(self, device: Device, replay: Replay, arrays: list[Any], views: dict[int, View], handle: int) -> None:
+    def _run(
+        self, device: Device, replay: Replay | Spread, arrays: list[Any], views: dict[int, View], handle: int
+    ) -> None:
         driver, sizes, inputs = self._driver, self._sizes, len(self._script.inputs)
         stream, staged = driver.api.CUstream(handle), self._staged(views)
         *offsets, end = accumulate((padded(sizes[slot]) for slot in staged), initial=0)

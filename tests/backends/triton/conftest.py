@@ -23,7 +23,7 @@ SHIM = """
 void *(*find)(const char *);
 int cuGetProcAddress_v2(const char *name, void **function) { *function = find(name); return 0; }
 """
-NO_DEVICE, CONTEXT, POOL, MEMORY = 100, 11, 12, 2**24
+NO_DEVICE, CONTEXT, POOL, MEMORY = 100, 200, 300, 2**24
 
 
 def put(address, value, kind=c_uint64):
@@ -33,6 +33,7 @@ def put(address, value, kind=c_uint64):
 class FakeCuda:
     """A stream does its work only when it is synchronised, so a missing wait gives a wrong result.
 
+    A GPU's context and pool are CONTEXT and POOL plus its ordinal, and its kernels may touch only its own memory.
     A parameter is 64 bits wide unless its annotation says otherwise.
     """
 
@@ -43,10 +44,20 @@ class FakeCuda:
         self.log, self.faults, self.contexts, self.live = [], [], [], set()
         self.binaries, self.objects, self.opted_in, self.constants = {}, {}, {}, {}
         self.queues, self.captures = defaultdict(list), {}
+        self.gpus, self.linked, self.peers, self.launched = 1, True, set(), []
+        self.owners, self.homes, self.records = {}, {}, {}
+
+    @property
+    def gpu(self):
+        return self.contexts[-1] - CONTEXT if self.contexts else 0
+
+    def owner(self, address):
+        return self.owners[max(start for start in self.owners if start <= address)]
 
     def allocate(self, size):
         address, self.used = self.base + self.used, self.used + -(-size // 256) * 256 + 256
         assert self.used < MEMORY
+        self.owners[address] = self.gpu
         return address
 
     def array(self, shape, dtype, skew=0):
@@ -54,16 +65,19 @@ class FakeCuda:
         return self.memory[self.allocate(size) - self.base + skew :][:size].view(dtype).reshape(shape)
 
     def synchronise(self, stream):
-        for work in self.queues.pop(stream, []):
-            work()
+        while self.queues[stream]:
+            self.queues[stream].pop(0)()
 
     def _new(self, out, thing):
         assert self.contexts
         self.objects[handle := 1000 + len(self.objects)] = thing
+        self.homes[handle] = self.gpu
         put(out, handle)
 
     def _queue(self, stream, work):
         assert self.contexts
+        assert not stream or self.homes.get(stream, 0) == self.gpu
+        stream = stream or -self.gpu  # each GPU has a default stream of its own
         self.captures.get(stream, self.queues[stream]).append(work)
 
     def _copy(self, to, source, size, stream, *on_device):
@@ -76,20 +90,65 @@ class FakeCuda:
     def cuDeviceGet(self, out, ordinal: c_int):
         put(out, ordinal, c_int)
 
+    def cuDeviceGetCount(self, out):
+        put(out, self.gpus, c_int)
+
+    def cuDeviceCanAccessPeer(self, out, device: c_int, other: c_int):
+        put(out, self.linked and device != other, c_int)
+
+    def cuCtxEnablePeerAccess(self, other, flags: c_int):
+        assert self.linked
+        again = (pair := (self.gpu, other - CONTEXT)) in self.peers
+        self.peers.add(pair)
+        return 704 * again
+
+    def cuMemPoolSetAccess(self, pool, access, count):
+        assert (list((c_int * 3).from_address(access)), count) == ([1, self.gpu, 3], 1)
+        assert (self.gpu, pool - POOL) in self.peers
+
+    def cuStreamCreate(self, out, flags: c_int):
+        self._new(out, "stream")
+
+    def cuEventCreate(self, out, flags: c_int):
+        self._new(out, "event")
+
+    def cuEventDestroy(self, event):
+        self.objects[event] = None
+
+    def cuEventRecord(self, event, stream):
+        assert self.homes[event] == self.gpu
+        self.records[event] = stream, (reached := [])
+        self._queue(stream, lambda: reached.append(True))
+
+    def cuStreamWaitEvent(self, stream, event, flags: c_int):
+        """The other stream gets only as far as the event."""
+        other, reached = self.records.get(event, (None, [True]))
+
+        def wait():
+            while not reached:
+                self.queues[other].pop(0)()
+
+        self._queue(stream, wait)
+
+    def cuMemcpyPeerAsync(self, to, to_context, source, source_context, size, stream):
+        for address, context in ((to, to_context), (source, source_context)):
+            assert self.owner(address) == self.owner(address + size - 1) == context - CONTEXT
+        self._copy(to, source, size, stream, to, source)
+
     def cuDeviceGetAttribute(self, out, attribute: c_int, device: c_int):
         put(out, {75: self.capability // 10, 76: self.capability % 10}[attribute], c_int)
 
     def cuDevicePrimaryCtxRetain(self, out, device: c_int):
-        put(out, CONTEXT)
+        put(out, CONTEXT + device)
 
     def cuCtxGetCurrent(self, out):
         put(out, self.contexts[-1] if self.contexts else 0)
 
     def cuCtxGetDevice(self, out):
-        put(out, 0, c_int)
+        put(out, self.gpu, c_int)
 
     def cuCtxPushCurrent(self, context):
-        assert context == CONTEXT
+        assert 0 <= context - CONTEXT < self.gpus
         self.contexts.append(context)
 
     def cuCtxPopCurrent(self, out):
@@ -101,11 +160,11 @@ class FakeCuda:
             self.synchronise(stream)
 
     def cuMemPoolCreate(self, out, properties):
-        assert list((c_int * 4).from_address(properties)) == [1, 0, 1, 0]  # pinned, unshared, on device 0
-        put(out, POOL)
+        assert list((c_int * 4).from_address(properties)) == [1, 0, 1, self.gpu]  # pinned, unshared, on it
+        put(out, POOL + self.gpu)
 
     def cuMemPoolSetAttribute(self, pool, attribute: c_int, value):
-        assert (pool, attribute) == (POOL, 4)
+        assert (pool, attribute) == (POOL + self.gpu, 4)
         assert c_uint64.from_address(value).value > 0
 
     def cuMemAlloc(self, out, size):
@@ -118,7 +177,7 @@ class FakeCuda:
         ctypes.memset(address, 0xFF, self.constants.pop(address))
 
     def cuMemAllocFromPoolAsync(self, out, size, pool, stream):
-        assert pool == POOL
+        assert pool == POOL + self.gpu
         self.live.add(address := self.allocate(size))
         put(out, address)
 
@@ -135,7 +194,7 @@ class FakeCuda:
         self._copy(to, source, size, stream, to, source)
 
     def cuStreamSynchronize(self, stream):
-        self.synchronise(stream)
+        self.synchronise(stream or -self.gpu)
 
     def cuStreamIsCapturing(self, stream, out):
         put(out, stream in self.captures, c_int)
@@ -207,6 +266,9 @@ class FakeCuda:
             words.append(
                 (int.from_bytes(ctypes.string_at(cell, size), "little") - self.base * (kind[0] == "*")) % 2**64
             )
+        pointers = [word for word, kind in zip(words, binary.signature.values(), strict=True) if kind[0] == "*"]
+        assert {self.homes[function], *(self.owner(self.base + it) for it in pointers if it < MEMORY)} == {self.gpu}
+        self.launched.append(self.gpu)
         self._queue(stream, lambda: self.interpreter.run([(binary, x, words)]))
 
 
