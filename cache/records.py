@@ -78,8 +78,6 @@ class Use:
     reason: str = ""
     form: str = ""
     generator: str | None = None
-    release: str = ""
-    """The generator's label at the last use."""
 
 
 @dataclass(frozen=True)
@@ -127,7 +125,7 @@ class History:
                 use = uses.get((last.target, name)) or uses.setdefault((last.target, name), Use(name, last.target))
                 use.hits += len(builds)
                 use.seconds, use.last_used = microseconds / 1e6, last.time
-                use.generator, use.release = last.generator, last.labels.get("generator", "")
+                use.generator = last.generator
         for build, forms in chosen:
             for name in build.missed.keys() & self.roster(build).kernels.keys():
                 use = uses[build.target, name]

@@ -132,4 +132,9 @@ class SharedTier:
             self._warned = True
             self.counters["shared_faults"] += 1
             text = f"Cannot {verb} the shared cache {self._sharing.url}: {str(error) or type(error).__name__}"
-            logger.warning("%s. The build goes on without it.", re.sub(r"(?<=://)[^/@\s]*@", "", text))
+            logger.warning("%s. The build goes on without it.", without_password(text))
+
+
+def without_password(text: str) -> str:
+    """The text, less the user and password of any URL in it."""
+    return re.sub(r"(?<=://)[^/@\s]*@", "", text)

@@ -111,8 +111,9 @@ class Journal:
         for lookup in self._setting.cache.lookups:
             yield span("lookup", DRIVER, f"{len(lookup.found)} of {len(lookup.keys)} found", lookup.start, lookup.end)
         for lane, run in self.timeline.lanes():
-            failed = not all(isinstance(outcome, Artifact) for outcome in run.outcomes.values())
-            yield span("failure" if failed else "compile", lane, run.label, run.start, run.end)
+            failed = sum(not isinstance(outcome, Artifact) for outcome in run.outcomes.values())
+            kind, label = ("failure", f"{run.label}, {failed} failed") if failed else ("compile", run.label)
+            yield span(kind, lane, label, run.start, run.end)
         moments = (self.timeline.failures.get(it.kernel) for _, its in inputs for it in its if len(it.ops) > 1)
         for moment, count in Counter(filter(None, moments)).items():
             yield span("split", DRIVER, f"{count} split(s)", moment, moment)

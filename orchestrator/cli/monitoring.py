@@ -42,4 +42,36 @@ def stats(
         say("the statistics are now zero")
 
 
-COMMANDS = (stats,)
+@with_options()
+def report(
+    options: Options,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The HTML file to write.")] = Path(
+        "kernelyard-report.html"
+    ),
+    since: Since = None,
+) -> None:
+    """Write one HTML page on the cache's builds, which works offline."""
+    from kernelyard.orchestrator.report.dashboard import write_report
+    from kernelyard.orchestrator.report.statistics import moment
+
+    write_report(options.cache_dir, output, None if since is None else moment(since))
+    say(f"wrote {output}")
+
+
+@with_options("target", "generator", "toolchain", "shared", "shared_read_only", "read_only", "executor", "timeout")
+def doctor(options: Options, as_json: Json = False) -> None:
+    """Check the compiler, GPU, Ray and cache, and say how to mend what is missing."""
+    from kernelyard.orchestrator.report.doctor import examine
+
+    checks = examine(options)
+    works = all(check.status != "failed" for check in checks)
+    if as_json:
+        print(json.dumps({"ok": works, "checks": list(map(asdict, checks))}))
+    else:
+        for check in checks:
+            lines = [*check.detail.splitlines(), *([f"-> {check.mend}"] if check.mend else [])]
+            print(printable(f"{check.status:9}{check.name:17}" + f"\n{'':26}".join(lines)))
+    raise typer.Exit(0 if works else 1)
+
+
+COMMANDS = (stats, report, doctor)
