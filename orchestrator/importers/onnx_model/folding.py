@@ -95,6 +95,7 @@ class FoldingCall(Call):
 
     algebra: Algebra = field(default_factory=Algebra)
     sizes: dict[Tensor, Array] = field(default_factory=dict)
+    makers: dict[Tensor, Op] = field(default_factory=dict)
 
     def contents(self, tensor: Tensor) -> Array | None:
         """A tensor's elements, if they are known before the program runs."""
@@ -117,6 +118,7 @@ class FoldingCall(Call):
                 op = replace(op, name="Position", inputs=(like,), attributes=place)
             self.sizes[result] = value
         self.ops.append(op)
+        self.makers[result] = op
         return result
 
     def tied(self, x: Tensor, shapes: Sequence[Shape]) -> Tensor:

@@ -33,15 +33,16 @@ def opset_of(imports: Iterable[OperatorSetIdProto], default: int = 0) -> int:
 
 @cache
 def schema_of(op: str, opset: int) -> defs.OpSchema:
-    if opset < OLDEST_OPSET:
-        stated = f"opset {opset}" if opset else "no opset, so it may be truncated"
-        raise InputError(f"the model states {stated}; the oldest that is supported is {OLDEST_OPSET}")
+    if opset < 1:
+        raise InputError("the model states no opset, so it may be truncated")
     if opset > defs.onnx_opset_version():
         raise InputError(f"opset {opset} is newer than the installed onnx package; upgrade that")
     try:
         schema = defs.get_schema(op, opset)
     except defs.SchemaError:
         raise InputError(f"opset {opset} has no such op") from None
+    if opset < OLDEST_OPSET and defs.get_schema(op, OLDEST_OPSET).since_version > opset:
+        raise InputError(f"its meaning in opset {opset} is not supported; convert the model to {OLDEST_OPSET} or later")
     if schema.since_version > NEWEST_OPSET:
         raise InputError(f"it changed in opset {schema.since_version}; the newest that is supported is {NEWEST_OPSET}")
     return schema

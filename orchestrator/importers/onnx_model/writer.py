@@ -7,7 +7,7 @@ import numpy as np
 
 from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.dtypes import computed_in
-from kernelyard.backends.ir.graph import Origin, Tensor
+from kernelyard.backends.ir.graph import Op, Origin, Tensor
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.shapes import broadcast
 from kernelyard.backends.ir.sizes import Dynamic, Shape, Size
@@ -78,11 +78,25 @@ class ModelWriter(Writer):
         sources = {tensor}
         for op in reversed(self.call.ops):
             if op.output in sources:
-                sources = sources - {op.output} | {x for x in op.inputs if x.value is None}
-        names = frozenset(x.name for x in sources if x.value is None)
-        cause = f"the data in {', '.join(map(repr, sorted(names)[:4]))}" if names else "a dynamic size"
-        advice = "make it a constant" if names else "export with that axis fixed"
+                sources.update(op.inputs)
+        names = frozenset(x.name for x in sources if x.value is None and x not in self.call.makers)
+        cause = (
+            f"the data in {', '.join(map(repr, sorted(names)[:4]))}" if names else "a dynamic size or a large tensor"
+        )
+        advice = "make it a constant" if names else "export with fixed shapes"
         return NeedsValues(f"{tensor.name!r:.80} must be known to build it, but depends on {cause}; {advice}", names)
+
+    def before_casts(self, tensor: Tensor) -> Tensor:
+        """The tensor that only went to and from a 16-bit float to give this one."""
+        op = self.call.makers.get(tensor)
+        if op and op.name == "Cast" and computed_in(op.inputs[0].dtype) == computed_in(tensor.dtype):
+            return self.before_casts(op.inputs[0])
+        return tensor
+
+    def maker(self, tensor: Tensor, primitive: str) -> Op | None:
+        """The op that made a tensor, if it is that primitive."""
+        op = self.call.makers.get(self.before_casts(tensor))
+        return op if op and op.name == primitive else None
 
     def cast(self, x: Value, dtype: str) -> Any:
         return x if x.dtype == dtype else self.Cast(x, dtype=dtype)

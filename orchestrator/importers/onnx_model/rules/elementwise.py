@@ -12,7 +12,7 @@ from kernelyard.orchestrator.importers.onnx_model.weights import dtype_of
 from kernelyard.orchestrator.importers.onnx_model.writer import ModelWriter
 from kernelyard.orchestrator.vocabulary.expression import Value
 
-_SAME_NAME = "Abs Acosh Add Asin Asinh Cos Div Equal Exp Expm1 Floor Greater Less Log Mul Neg Reciprocal Round Sigmoid"
+_SAME_NAME = "Abs Acosh Add Asin Asinh Cos Div Equal Exp Expm1 Floor Greater Less Mul Neg Reciprocal Round Sigmoid"
 _WORDS = {name: name for name in f"{_SAME_NAME} Sign Sin Sqrt Sub Tanh".split()} | {
     "Acos": "ACos",
     "And": "LogicalAnd",
@@ -34,14 +34,14 @@ def _word(word: str, g: ModelWriter, *inputs: Value) -> Any:
     return g.op(word, *inputs)
 
 
-def _log1p(g: ModelWriter, x: Value) -> Any:
+def log1p(g: ModelWriter, x: Value) -> Any:
     """The quotient undoes the rounding of 1 + x."""
     near = 1 + x
     return g.Select(g.LogicalOr(near == 1, near == math.inf), x, g.Log(near) * (x / (near - 1)))
 
 
 def _softplus(g: ModelWriter, x: Value) -> Any:
-    return g.Maximum(x, 0) + _log1p(g, g.Exp(-g.Abs(x)))
+    return g.Maximum(x, 0) + log1p(g, g.Exp(-g.Abs(x)))
 
 
 def _odd(g: ModelWriter, x: Value, of_magnitude: Value) -> Any:
@@ -66,7 +66,7 @@ def _hard_sigmoid(g: ModelWriter, x: Value, *, alpha: float, beta: float) -> Any
 
 _FORMULAS: dict[str, Callable[..., Any]] = {
     "Atan": lambda g, x: g.Atan2(x, 1),
-    "Atanh": lambda g, x: _odd(g, x, 0.5 * _log1p(g, 2 * g.Abs(x) / (1 - g.Abs(x)))),
+    "Atanh": lambda g, x: _odd(g, x, 0.5 * log1p(g, 2 * g.Abs(x) / (1 - g.Abs(x)))),
     "Ceil": lambda g, x: -g.Floor(-x),
     "Celu": lambda g, x, alpha: g.Select(x < 0, alpha * g.Expm1(x / alpha), x),
     "Cosh": _cosh,
@@ -76,7 +76,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": lambda g, x: x * _hard_sigmoid(g, x, alpha=1 / 6, beta=0.5),
     "LeakyRelu": lambda g, x, alpha: g.Select(x < 0, x * alpha, x),
-    "Log1p": _log1p,
+    "Log1p": log1p,
     "Max": lambda g, *inputs: reduce(g.Maximum, inputs),
     "Mean": lambda g, *inputs: reduce(g.Add, inputs) / len(inputs),
     "Min": lambda g, *inputs: reduce(g.Minimum, inputs),
@@ -105,8 +105,8 @@ def identity(g: ModelWriter, x: Value) -> Any:
 
 @rule("Cast")
 def cast(g: ModelWriter, x: Value, *, to: int, saturate: int = 1, round_mode: str = "") -> Any:
-    """The last two concern only 8-bit floats."""
-    return g.cast(x, dtype_of(to))
+    """The last two concern only 8-bit floats. Even to its own dtype, a cast is where a 16-bit float rounds."""
+    return g.Cast(x, dtype=dtype_of(to))
 
 
 @rule("CastLike")

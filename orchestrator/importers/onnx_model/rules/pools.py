@@ -77,6 +77,11 @@ class _Windows:
         if not self._rounds_up and (with_padding or not any(it.head or it.tail for it in self._slides)):
             return g.constant(product(it.taps for it in self._slides))
         for axis, (slide, size, count) in enumerate(zip(self._slides, self._sizes, self._counts, strict=True), 1):
+            reach = (count + -1) * slide.stride + slide.span
+            if with_padding and slide.dilation > 1 and not g.algebra.at_least(size + slide.head + slide.tail, reach):
+                raise InputError(
+                    "runtimes disagree on the mean of a dilated window that ceil_mode carries past the pads"
+                )
             low, high = (slide.head * -1, size + slide.tail) if with_padding else (0, size)
             starts = g.along(g.count(count, slide.head * -1, slide.stride), axis, len(self._slides) + 2)
             last = g.Minimum(g.FloorDiv(g.Sub(high + -1, starts), slide.dilation), slide.taps - 1)

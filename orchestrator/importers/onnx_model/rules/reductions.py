@@ -9,6 +9,7 @@ from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.dtypes import FLOATS
 from kernelyard.backends.ir.sizes import dense_strides, product
 from kernelyard.orchestrator.importers.onnx_model.algebra import floor_div
+from kernelyard.orchestrator.importers.onnx_model.rules.elementwise import log1p
 from kernelyard.orchestrator.importers.onnx_model.rules.slices import flipped, padded
 from kernelyard.orchestrator.importers.onnx_model.table import rule
 from kernelyard.orchestrator.importers.onnx_model.weights import dtype_of
@@ -78,8 +79,38 @@ def _softmax_axes(g: ModelWriter, x: Value, axis: int) -> list[int]:
     return [axis] if g.version >= 13 else list(range(axis, len(x.shape)))
 
 
-def _softmax(word: str, g: ModelWriter, x: Value, *, axis: int) -> Any:
-    return g.op(word, x, axis=_softmax_axes(g, x, axis))
+@rule("Softmax", widen=True)
+def softmax(g: ModelWriter, x: Value, *, axis: int) -> Any:
+    return g.Softmax(x, axis=_softmax_axes(g, x, axis))
+
+
+def _log_of_powers(g: ModelWriter, shifted: Value, by: Over) -> Any:
+    """log(sum(exp)) of numbers whose greatest is 0. Its 1 is kept apart, or a small rest would round away."""
+    greatest = shifted == 0
+    ties = by("ReduceSum", g.cast(greatest, shifted.dtype)) - 1
+    return log1p(g, by("ReduceSum", g.Select(greatest, 0, g.Exp(shifted))) + ties)
+
+
+@rule("LogSoftmax", widen=True)
+def log_softmax(g: ModelWriter, x: Value, *, axis: int) -> Any:
+    by = partial(over, g, _softmax_axes(g, x, axis))
+    shifted = x - by("ReduceMax", x)
+    return shifted - _log_of_powers(g, shifted, by)
+
+
+@rule("Log")
+def log(g: ModelWriter, x: Value) -> Any:
+    """A log-softmax that is spelled out is as accurate as the op."""
+    total = g.maker(x._tensor, "ReduceSum")
+    powers = total and g.maker(total.inputs[0], "Exp")
+    shift = powers and g.maker(powers.inputs[0], "Sub")
+    most = shift and g.maker(shift.inputs[1], "ReduceMax")
+    if not (total and shift and most and total.attributes == most.attributes and most.attributes["keep_dims"]):
+        return g.Log(x)
+    if g.before_casts(most.inputs[0]) is not g.before_casts(shift.inputs[0]):
+        return g.Log(x)
+    by = partial(over, g, total.attributes["axes"])
+    return g.cast(_log_of_powers(g, g.widened(Value(g, shift.output)), by), x.dtype)
 
 
 for _name in _REDUCTIONS:
@@ -88,8 +119,6 @@ for _name in ("ArgMax", "ArgMin"):
     rule(_name)(partial(_search, _name.title()))
 for _name in ("CumSum", "CumProd"):
     rule(_name, widen=True)(partial(_scan, _name))
-for _name in ("Softmax", "LogSoftmax"):
-    rule(_name, widen=True)(partial(_softmax, _name))
 
 
 @rule("Hardmax")

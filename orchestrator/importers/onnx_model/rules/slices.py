@@ -26,6 +26,8 @@ def cut(g: ModelWriter, x: Value, cuts: Mapping[int, Cut]) -> Any:
     kept = [cuts.get(axis, all_of_it) for axis, all_of_it in enumerate(whole)]
     if kept == whole:
         return x
+    if any(isinstance(it.length, int) and it.length < 0 for it in kept):
+        raise InputError(f"it cuts more from shape {list(x.shape)} than there is")
     pairs = list(zip(kept, dense_strides(x.shape), strict=True))
     offset = sum(it.first * stride for it, stride in pairs)
     strides = [0 if it.length in (0, 1) else stride * it.step for it, stride in pairs]
@@ -38,10 +40,17 @@ def flipped(g: ModelWriter, x: Value, axis: int) -> Any:
 
 def padded(g: ModelWriter, x: Value, head: Sequence[Size], tail: Sequence[Size], fill: Any = 0) -> Any:
     """A negative amount crops. `fill` is a number or a value."""
-    most = g.algebra.maximum
-    cropped = [(most(before * -1, 0), most(after * -1, 0)) for before, after in zip(head, tail, strict=True)]
-    x = cut(g, x, {axis: Cut(a, minus(x.shape[axis], a + b)) for axis, (a, b) in enumerate(cropped)})
-    head, tail = [most(it, 0) for it in head], [most(it, 0) for it in tail]
+    most, sides = g.algebra.maximum, zip(x.shape, head, tail, strict=True)
+    kept = [Cut(most(before * -1, 0), size + before + after) for size, before, after in sides]
+    wide = _bordered(g, x, [most(it, 0) for it in head], [most(it, 0) for it in tail], fill)
+    return cut(
+        g,
+        wide,
+        {axis: it for axis, it in enumerate(kept) if g.algebra.less(head[axis], 0) or g.algebra.less(tail[axis], 0)},
+    )
+
+
+def _bordered(g: ModelWriter, x: Value, head: Sequence[Size], tail: Sequence[Size], fill: Any) -> Any:
     if not any([*head, *tail]):
         return x
     fill = g.reshape(fill, []) if isinstance(fill, Value) else g.constant(fill, x.dtype)
