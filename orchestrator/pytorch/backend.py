@@ -51,7 +51,7 @@ def backend(
 
 
 def _compile(module: GraphModule, inputs: Sequence[Any], *, options: Options, kind: str) -> Any:
-    translation = Translation(module.graph, _device(module))
+    translation = Translation(module.graph, _device(module), guarded=kind == "forward")
     try:
         function, counts = _built(module, translation, _for_device(options, translation.device), kind)
     except Exception as error:
@@ -79,7 +79,7 @@ def _built(module: GraphModule, translation: Translation, options: Options, kind
         if result.summary.errors:
             raise BuildError(result)
         programs, hits, compiled = result.programs, result.summary.hits, result.summary.compiled
-    function = stitch(module, translation, list(zip(pieces, programs, strict=True)), guarded=kind == "forward")
+    function = stitch(module, translation, list(zip(pieces, programs, strict=True)))
     return function, Report(1, len(pieces), translation.lowered, translation.fallbacks, hits, compiled)
 
 

@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from kernelyard.backends.ir.dtypes import numpy_dtype
 from kernelyard.backends.ir.sizes import dense_strides, resolve
 from kernelyard.orchestrator.pytorch.metadata import DTYPES, Layout
 from kernelyard.orchestrator.pytorch.writer import Check
+from kernelyard.orchestrator.runtime.program import Program
 
 _MOST_SHAPES = 256
 _FLAG = Layout(torch.int32, (), (), ())
@@ -39,7 +40,7 @@ class _Place(NamedTuple):
 class _Sized:
     """What calls with the same dynamic sizes share."""
 
-    def __init__(self, layouts: Sequence[Layout], dimensions: dict[str, int]) -> None:
+    def __init__(self, program: Program, layouts: Sequence[Layout], dimensions: dict[str, int]) -> None:
         def at(sizes: Sequence[Any]) -> tuple[int, ...]:
             return tuple([resolve(size, dimensions) for size in sizes])
 
@@ -48,6 +49,7 @@ class _Sized:
             _Place(it.dtype, at(it.shape), at(it.strides), at(it.stored), numpy_dtype(DTYPES[it.dtype]))
             for it in layouts
         ]
+        self.execute = program._executable((*(it.shape for it in self.sizes), *(it.stored for it in self.places)))
         self.latest: tuple[list[int], list[Any]] = ([-1] * len(layouts), [None] * len(layouts))
         """The last call's addresses, and the arrays at them. Each serves only a tensor at the same address."""
 
@@ -62,7 +64,7 @@ class Launcher:
 
     def __init__(
         self,
-        program: Callable[..., Any],
+        program: Program,
         device: torch.device,
         symbols: Sequence[str],
         reads: Sequence[Layout],
@@ -73,7 +75,9 @@ class Launcher:
         self._program, self._device, self._unguarded = program, device, unguarded
         self._errors = [(check.error, check.message) for check in checks]
         layouts = [*reads, *writes, *[_FLAG] * bool(checks)]
-        self._sized = lru_cache(_MOST_SHAPES)(lambda *sizes: _Sized(layouts, dict(zip(symbols, sizes, strict=True))))
+        self._sized = lru_cache(_MOST_SHAPES)(
+            lambda *sizes: _Sized(program, layouts, dict(zip(symbols, sizes, strict=True)))
+        )
         self._run = self._on_host if device.type == "cpu" else self._on_device
 
     def __call__(self, sizes: Sequence[int], given: Sequence[Any]) -> list[torch.Tensor]:
@@ -95,7 +99,8 @@ class Launcher:
                 for new, old, array, place in zip(addresses, known, arrays, sized.places, strict=True)
             ]
             sized.latest = addresses, arrays
-        self._program(*sized.sizes, *arrays)
+        if sized.execute((*sized.sizes, *arrays)) is None:  # they overlap, or are not aligned
+            self._program(*sized.sizes, *arrays)
         if self._errors and (failed := int(arrays[-1])):
             error, message = self._errors[failed - 1]
             raise error(message)

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 
 from kernelyard.backends.errors import InputError
-from kernelyard.backends.ir.sizes import Shape, Size, derive, product, symbol
+from kernelyard.backends.ir.sizes import Shape, Size, dense_strides, derive, product, symbol
 
 _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 DTYPES: dict[torch.dtype, str] = {getattr(torch, name): name for name in _NAMES}
@@ -59,6 +59,12 @@ class Layout:
         if self.order is not None:
             return tuple(self.shape[axis] for axis in self.order)
         return (sum(((size + -1) * stride for size, stride in zip(self.shape, self.strides, strict=True)), 1),)
+
+    def without_gaps(self) -> Layout:
+        """Itself if it is dense, and otherwise row-major."""
+        if self.order is not None:
+            return self
+        return Layout(self.dtype, self.shape, dense_strides(self.shape), tuple(range(len(self.shape))))
 
 
 def _plain(size: Any) -> Any:

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from kernelyard.backends.ir.sizes import Size, resolve
@@ -17,11 +16,9 @@ Boxed = Callable[[list[Any]], Any]
 """Takes a list of the arguments and empties it, so that each can be freed after its last use."""
 
 
-def stitch(
-    module: GraphModule, translation: Translation, programs: Sequence[tuple[Piece, Any]], guarded: bool
-) -> Boxed:
-    """With `guarded`, the graph's inputs are sure to have the layouts that they were traced with."""
-    stitcher = _Stitcher(translation, guarded)
+def stitch(module: GraphModule, translation: Translation, programs: Sequence[tuple[Piece, Any]]) -> Boxed:
+    """A function that does what the module does."""
+    stitcher = _Stitcher(translation)
     steps: defaultdict[int, list[Any]] = defaultdict(list)
     for node, role in translation.roles.items():
         if role is Role.PYTORCH and node.op != "placeholder":
@@ -45,9 +42,9 @@ def _formula(size: Size, symbols: Sequence[str]) -> Callable[[Sequence[int]], in
 
 
 class _Stitcher:
-    def __init__(self, translation: Translation, guarded: bool) -> None:
+    def __init__(self, translation: Translation) -> None:
         self.graph = graph = Graph()
-        self._translation, self._guarded = translation, guarded
+        self._translation = translation
         arguments = graph.placeholder("arguments")
         inputs = translation.graph.find_nodes(op="placeholder")
         self._copies = {node: self._item(arguments, number) for number, node in enumerate(inputs)}
@@ -75,10 +72,10 @@ class _Stitcher:
         launcher = Launcher(program, translation.device, self._symbols, reads, unguarded, writes, piece.checks)
         results = self.graph.call_function(launcher, (self._sizes, [self.fetch(node) for node in piece.reads]))
         self._copies |= {node: self._item(results, number) for number, node in enumerate(piece.writes)}
+        self._copies |= {node: self._copies[node.all_input_nodes[0]] for node in piece.copies}
 
     def _is_sure(self, node: Node) -> bool:
-        is_input = node.op == "placeholder" and isinstance(node.meta["val"], torch.Tensor)
-        return (is_input and self._guarded) or self._translation.roles[node] is Role.OURS
+        return self._translation.is_guarded(node) or self._translation.roles[node] is Role.OURS
 
     def _item(self, sequence: Node, number: int) -> Node:
         return self.graph.create_node("call_function", operator.getitem, (sequence, number), name=f"item_{number}")

@@ -50,6 +50,10 @@ def _is_view(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and (node.target.is_view or name_of(node) == "_unsafe_view")
 
 
+def _is_empty(fake: Any) -> bool:
+    return isinstance(fake, torch.Tensor) and any(isinstance(size, int) and size == 0 for size in fake.shape)
+
+
 def _writes(node: Node) -> bool:
     """Whether it may change a tensor. An op that holds graphs of its own may do anything."""
     if isinstance(node.target, OpOverload):
@@ -60,8 +64,8 @@ def _writes(node: Node) -> bool:
 class Translation:
     """PyTorch runs the even stages, and one program each odd stage. A node runs in the earliest stage that it can."""
 
-    def __init__(self, graph: Graph, device: torch.device) -> None:
-        self.graph, self.device = graph, device
+    def __init__(self, graph: Graph, device: torch.device, guarded: bool) -> None:
+        self.graph, self.device, self._guarded = graph, device, guarded
         self.symbols = Symbols(graph.find_nodes(op="placeholder"))
         self.writer = AtenWriter()
         self.roles: dict[Node, Role] = {}
@@ -73,15 +77,22 @@ class Translation:
         self.lowered = 0
         self.fallbacks: Counter[str] = Counter()
         self._layouts: dict[Node, Layout] = {}
+        self._reads_storage = any(name_of(node).startswith("as_strided") for node in graph.nodes)
         self._last = self._last_write = self._last_effect = 0
         for node in graph.nodes:
             if node.op != "output":
                 self.roles[node] = self._role(node)
                 self.stages[node] = self._stage(node)
 
+    def is_guarded(self, node: Node) -> bool:
+        """Whether it is an input whose layout dynamo's guards vouch for."""
+        return self._guarded and node.op == "placeholder" and isinstance(_fake(node), torch.Tensor)
+
     def layout(self, node: Node) -> Layout:
+        """The traced layout. Only a stand-in for a changed view has gaps as a result, and ours does without them."""
         if node not in self._layouts:
-            self._layouts[node] = self._layout(_fake(node))
+            layout = self._layout(_fake(node))
+            self._layouts[node] = layout.without_gaps() if self.roles[node] is Role.OURS else layout
         return self._layouts[node]
 
     def _layout(self, fake: Any) -> Layout:
@@ -107,7 +118,7 @@ class Translation:
         try:
             self._define(node, self._lower(node, name), role)
         except Exception as error:
-            if role is Role.OURS and not name.startswith("sym_"):
+            if role is Role.OURS and not name.startswith("sym_") and not _is_empty(_fake(node)):
                 logger.debug("%s runs in PyTorch: %s", node.format_node(), error)
                 self.fallbacks[str(node.target).removesuffix(".default")] += 1
             return Role.PYTORCH
@@ -148,13 +159,15 @@ class Translation:
         require(isinstance(node.target, OpOverload) and name in LOWERINGS, "the op")
         g, fake = self.writer, _fake(node)
         several = isinstance(fake, list | tuple)
-        layouts = [None if x is None else self._layout(x) for x in fake] if several else [self.layout(node)]
+        layouts = [None if x is None else self._layout(x) for x in fake] if several else [self._layout(fake)]
         first = next(filter(None, layouts))
         arguments: Any = map_arg((node.args, node.kwargs), self._argument)
         operands = [self.values[x] for x in node.all_input_nodes if x in self.values]
         shapes = [first.shape, *(x.shape for x in operands if name not in _TAKE_EMPTY)]
         require(not any(0 in shape for shape in shapes), "an empty tensor")
         require(not node.kwargs.get("pin_memory"), "pinned memory")
+        if self._reads_storage and not several and not _is_view(node):
+            require(first.order is not None and self.symbols.size(fake.storage_offset()) == 0, "a part of a storage")
         g.begin(node.name)
         g.dtype, g.shape, g.results = DTYPES[first.dtype], first.shape, len(layouts)
         g.examples = map_arg(node.args, _fake)
@@ -168,7 +181,6 @@ class Translation:
     def _fitted(self, value: Value, layout: Layout, is_view: bool) -> Value:
         """A result in PyTorch's dtype and shape. Unless it is a view, it is a tensor of its own."""
         g, dtype = self.writer, DTYPES[layout.dtype]
-        require(is_view or layout.order is not None, "a result with gaps")
         if 0 in layout.shape:
             value = g.expand(g.cast(0, dtype), layout.shape)
         long = [tuple(size for size in shape if size != 1) for shape in (value.shape, layout.shape)]
