@@ -1,7 +1,6 @@
 """Finds a backend by target and generator."""
 
 from collections.abc import Callable
-from importlib.metadata import entry_points
 from pkgutil import resolve_name
 
 from kernelyard.backends.base import Backend
@@ -31,6 +30,8 @@ def find(target: str, generator: str | None = None) -> Backend:
     family, colon, variant = target.partition(":")
     known = _BUILT_IN
     if not _choose(known, family, generator):
+        from importlib.metadata import entry_points
+
         known = known | {entry.name: entry.value for entry in entry_points(group=ENTRY_POINTS)}
     if reference := _choose(known, family, generator):
         factory: Callable[[str | None], Backend] = resolve_name(reference)

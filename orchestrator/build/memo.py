@@ -1,16 +1,24 @@
 """Outcomes in the cache: which are kept, and in what form."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-
-from pydantic import TypeAdapter
+from dataclasses import asdict
+from operator import index
+from typing import Any
 
 from kernelyard.backends.base import Artifact, Exhausted, Labels, Library, Outcome, Rejected, Split, Unit
 from kernelyard.backends.process import Limits
 from kernelyard.cache import Cache, Entry, Key
 
 _KINDS: dict[type, str] = {Split: "split", Rejected: "rejected", Exhausted: "exhausted"}
-_ADAPTERS: dict[str, TypeAdapter[Outcome]] = {kind: TypeAdapter(outcome) for outcome, kind in _KINDS.items()}
+_READERS: dict[str, Callable[[str, Any], Outcome]] = {
+    "split": lambda message, it: Split(message, tuple(tuple(map(index, piece)) for piece in it["pieces"])),
+    "rejected": lambda message, it: Rejected(message, None if it.get("culprit") is None else index(it["culprit"])),
+    "exhausted": lambda message, it: Exhausted(
+        message, Limits(float(it["limits"]["seconds"]), index(it["limits"]["memory"]))
+    ),
+}
 
 
 class Memo:
@@ -33,7 +41,7 @@ class Memo:
         for key, entry in self._cache.get_many(map(self.key, names)).items():
             try:
                 outcome = _outcome(entry)
-            except (KeyError, ValueError):
+            except (KeyError, TypeError, ValueError):
                 self._cache.discard([key])
                 continue
             if self._holds(outcome):
@@ -78,10 +86,11 @@ def _entry(unit: Unit, outcome: Outcome) -> Entry | None:
         kind = "library" if isinstance(unit, Library) else "artifact"
         return Entry(kind, outcome.symbol.encode(), outcome.code, outcome.seconds)
     kind = _KINDS.get(type(outcome), "")
-    return Entry(kind, _ADAPTERS[kind].dump_json(outcome)) if kind else None
+    return Entry(kind, json.dumps(asdict(outcome)).encode()) if kind else None
 
 
 def _outcome(entry: Entry) -> Outcome:
     if entry.blob is not None:
         return Artifact(entry.data.decode(), entry.seconds, entry.blob)
-    return _ADAPTERS[entry.kind].validate_json(entry.data)
+    stated = json.loads(entry.data)
+    return _READERS[entry.kind](str(stated["message"]), stated)

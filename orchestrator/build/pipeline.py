@@ -1,25 +1,31 @@
-"""One build from end to end: read, drive, load, record."""
+"""One build from end to end: find or make the plans, load, record."""
 
-import gc
+from __future__ import annotations
+
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import closing
+from functools import cache
+from typing import TYPE_CHECKING
 
-from kernelyard.backends.base import Artifact, Linker, Split
+from kernelyard.backends.base import Artifact, Split
 from kernelyard.backends.errors import LoadError
+from kernelyard.orchestrator.build.account import Finished, rounds
+from kernelyard.orchestrator.build.collector import collector_paused
 from kernelyard.orchestrator.build.compiler import Compiler
-from kernelyard.orchestrator.build.driver import Ledger, Progress, drive
+from kernelyard.orchestrator.build.direct import Direct, applies
+from kernelyard.orchestrator.build.driver import Ledger, Progress
+from kernelyard.orchestrator.build.inputs import Listed, listed
 from kernelyard.orchestrator.build.journal import Journal
-from kernelyard.orchestrator.build.plan import Plan
 from kernelyard.orchestrator.build.result import BuildResult, FileError, Summary
 from kernelyard.orchestrator.build.setting import Setting, open_setting
-from kernelyard.orchestrator.build.supply import Supply
 from kernelyard.orchestrator.config import Options
-from kernelyard.orchestrator.front import Input, fused_sources
-from kernelyard.orchestrator.importers.files import Source
-from kernelyard.orchestrator.passes.split import split
-from kernelyard.orchestrator.runtime.program import Kit, Program
+from kernelyard.orchestrator.runtime.program import Kit
+
+if TYPE_CHECKING:
+    from kernelyard.orchestrator.build.afresh import Afresh
+    from kernelyard.orchestrator.front import Input
 
 logger = logging.getLogger("kernelyard.build")
 
@@ -29,81 +35,86 @@ def build_paths(paths: Iterable[Input], options: Options, progress: Progress = l
     started = time.monotonic()
     with open_setting(options) as setting, Journal(setting, options, started) as journal:
         ledger = Ledger(progress, journal.timeline)
-        with _collector_paused(), ledger.timeline.phase("read"):
-            sources = fused_sources(paths, options)
         compiler = Compiler(setting.backend, setting.memo.labels, setting.memo.limits, options, ledger.timeline)
+
+        @cache
+        def afresh() -> Afresh:
+            from kernelyard.orchestrator.build.afresh import Afresh
+
+            return Afresh(setting, options, compiler, ledger, started)
+
+        with collector_paused(), ledger.timeline.phase("find plans"):
+            inputs = dict(enumerate(listed(paths)))
+            direct = Direct(inputs if applies(options) else {}, setting, options)
+            found = direct.recall(ledger.outcomes)
         with closing(compiler):
-            supply = None if options.fail_on_miss or options.toolchain else Supply(setting.memo, compiler, started)
-            plan, link = _build_and_load(sources, setting, supply, ledger, options)
-        summary = _summary(sources, plan, ledger, compiler)
-        kernels = {step.kernel.name for steps in plan.steps.values() for step in steps}
-        inputs = [(str(source.path), plan.divisions.get(number, [])) for number, source in enumerate(sources)]
-        journal.record(summary, ledger, kernels, artifacts := _artifacts(plan, ledger), inputs)
-    kit = Kit(dict(setting.memo.labels), artifacts, tuple(sorted(artifacts.keys() - kernels)), link)
-    programs = [
-        Program._of(source.path, source.graph, plan.steps[number], kit)
-        if source.graph and number in plan.steps
-        else None
-        for number, source in enumerate(sources)
-    ]
-    return BuildResult(summary, programs)
+            finished, kit = _finish_and_load(inputs, found, afresh, setting, ledger, options)
+        programs = {number: it.program(kit) for number, it in finished.items() if it.program}
+        made = {n: (finished[n], program) for n, program in programs.items() if finished[n] is not found.get(n)}
+        if made and not options.read_only:
+            with collector_paused():
+                direct.remember(made)
+        kernels = kit.artifacts.keys() - kit.libraries
+        summary = _summary(list(finished.values()), kernels, ledger, compiler)
+        divisions = [(str(it.path), it.account.divisions) for it in finished.values()]
+        journal.record(summary, ledger, kernels, kit.artifacts, divisions)
+    return BuildResult(summary, [programs.get(number) for number in finished])
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Graphs are many small objects that all stay alive. Searching them for garbage takes a quarter of a warm build."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-def _build_and_load(
-    sources: Sequence[Source], setting: Setting, supply: Supply | None, ledger: Ledger, options: Options
-) -> tuple[Plan, Linker]:
+def _finish_and_load(
+    inputs: Mapping[int, Listed],
+    found: Mapping[int, Finished],
+    afresh: Callable[[], Afresh],
+    setting: Setting,
+    ledger: Ledger,
+    options: Options,
+) -> tuple[dict[int, Finished], Kit]:
     """A cached object that is whole but does not load is built again, once."""
     suspects: set[str] = set()
     while True:
-        with _collector_paused(), ledger.timeline.phase("lower"):
-            plan = Plan(sources, setting.backend, split, options.strict)
-        drive(plan, setting.memo, supply, ledger)
-        artifacts = _artifacts(plan, ledger)
+        finished = {number: it for number, it in found.items() if it.account.holds(ledger.outcomes)}
+        if finished:
+            _announce(finished.values(), len(inputs))
+        if rest := {number: it for number, it in inputs.items() if number not in finished}:
+            finished = dict(sorted((finished | afresh().finish(rest)).items()))
+        libraries = sorted({name for it in finished.values() for name in it.account.libraries})
+        names = dict.fromkeys([*libraries, *(name for it in finished.values() for name in it.account.kernels)])
+        artifacts = {name: it for name in names if isinstance(it := ledger.outcomes[name], Artifact)}
         try:
             with ledger.timeline.phase("load"):
-                return plan, setting.backend.load(artifacts, options.threads)
+                link = setting.backend.load(artifacts, options.threads)
+            return finished, Kit(dict(setting.memo.labels), artifacts, tuple(libraries), link)
         except LoadError as error:
-            names = {name for name, artifact in artifacts.items() if artifact.code == error.code}
-            setting.memo.forget(names)
-            if not names or names & (ledger.fresh | suspects):
+            unusable = {name for name, artifact in artifacts.items() if artifact.code == error.code}
+            setting.memo.forget(unusable)
+            if not unusable or unusable & (ledger.fresh | suspects):
                 raise
-            logger.warning("dropping %d cached kernel(s): %s", len(names), error)
-            suspects |= names
-            ledger.outcomes = {name: outcome for name, outcome in ledger.outcomes.items() if name not in names}
+            logger.warning("dropping %d cached kernel(s): %s", len(unusable), error)
+            suspects |= unusable
+            for name in unusable:
+                del ledger.outcomes[name]
 
 
-def _artifacts(plan: Plan, ledger: Ledger) -> dict[str, Artifact]:
-    names = plan.units(step for steps in plan.steps.values() for step in steps)
-    return {name: outcome for name in names if isinstance(outcome := ledger.outcomes[name], Artifact)}
+def _announce(found: Collection[Finished], inputs: int) -> None:
+    logger.info("%d of %d inputs have their plans and kernels cached", len(found), inputs)
+    for it in found:
+        for division in it.account.divisions:
+            logger.debug("%s: %s: %s; its plan does without it", it.path, division.kernel, division.message)
 
 
-def _summary(sources: Sequence[Source], plan: Plan, ledger: Ledger, compiler: Compiler) -> Summary:
-    kernels = {step.kernel.name for steps in plan.steps.values() for step in steps}
+def _summary(finished: Sequence[Finished], kernels: set[str], ledger: Ledger, compiler: Compiler) -> Summary:
+    accounts = [it.account for it in finished]
     return Summary(
-        graphs=len(sources),
-        nodes=sum(len(source.graph.nodes) for source in sources if source.graph),
+        graphs=len(finished),
+        nodes=sum(it.nodes for it in accounts),
         unique=len(kernels),
         hits=len(kernels - ledger.fresh),
         compiled=len(kernels & ledger.fresh),
         failed=sum(not isinstance(ledger.outcomes[name], Artifact | Split) for name in ledger.fresh),
-        splits=plan.splits,
-        iterations=ledger.rounds,
+        splits=sum(len(division.ops) > 1 for it in accounts for division in it.divisions),
+        iterations=max(ledger.rounds, rounds(accounts, ledger.outcomes)),
         executor=compiler.kind,
         hosts=len(compiler.hosts),
-        chains=[length for source in sources for length in source.chains],
-        errors=[
-            FileError(path=str(sources[number].path), message=plan.errors[number]) for number in sorted(plan.errors)
-        ],
+        chains=[length for it in accounts for length in it.chains],
+        errors=[FileError(path=str(it.path), message=it.error) for it in finished if it.error],
     )

@@ -36,11 +36,12 @@ class Plan:
     def __init__(self, sources: Sequence[Source], backend: Backend, splitter: Splitter, strict: bool) -> None:
         self.steps: dict[int, list[Step]] = {}
         self.errors = {number: source.error for number, source in enumerate(sources) if source.error}
-        self.splits = 0
         self.replaced: dict[tuple[int, str], list[str]] = {}
         """By input and kernel name, in order: the kernels that took the place of one that failed."""
         self.divisions: dict[int, list[Division]] = {}
         """By input, in order: each failure of a node's kernel, and what came of it."""
+        self.drafts: dict[int, list[list[str]]] = {}
+        """By input: its kernels in each round in which some of them had no artifact."""
         self._built: set[str] = set()
         self._sources, self._backend, self._splitter, self._strict = sources, backend, splitter, strict
         for number, source in enumerate(sources):
@@ -61,6 +62,8 @@ class Plan:
         """Keep each unbuilt step, or put smaller ones in its place. An input fails if an outcome is missing."""
         self._built |= {name for name, outcome in outcomes.items() if isinstance(outcome, Artifact)}
         for number, steps in list(self.steps.items()):
+            if not self._built.issuperset(names := {step.kernel.name for step in steps}):
+                self.drafts.setdefault(number, []).append(sorted(names))
             self._set(number, (new for step in steps for new in self._after(number, step, outcomes)))
 
     def _set(self, number: int, steps: Iterator[Step]) -> None:
@@ -107,7 +110,6 @@ class Plan:
         if len(node.ops) == 1:
             op = f"{node.ops[0].name} {node.ops[0].output.name!r} of node {node.name!r}"
             raise InputError(f"compile failed and cannot be split: kernel {name} ({op}): {failure.message}")
-        self.splits += 1
         steps = [step for piece in self._splitter(node, origins, failure) for step in self._lowered(number, piece)]
         pieces += [(step.node.name, step.kernel.name) for step in steps]
         return steps

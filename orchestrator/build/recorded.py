@@ -1,13 +1,17 @@
-"""Lets a machine with no C compiler find the kernels that one has built."""
+"""Compiler identities that the cache has recorded: for a machine with no compiler, and to save asking one."""
 
+import shutil
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from kernelyard.backends.base import Backend
+from kernelyard.backends.base import Backend, Labels
 from kernelyard.backends.c.backend import CBackend
 from kernelyard.backends.c.load import RUNTIME
 from kernelyard.backends.c.toolchain import Toolchain
 from kernelyard.backends.errors import SetupError, UsageError
-from kernelyard.cache import Cache
+from kernelyard.backends.generators import source_digest
+from kernelyard.cache import Cache, Entry, Key
+from kernelyard.orchestrator.build.contents import contents
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,29 @@ class _Recorded(Toolchain):
 
     def identity(self) -> str:
         return self.recorded
+
+
+def fingerprint(backend: Backend, cache: Cache) -> Labels:
+    """The backend's labels. A compiler that holds its own answers, as gcc does, is asked once for each binary.
+
+    A script, ccache or a clang whose version is in a library answers for other files, so it is asked every time.
+    """
+    if not isinstance(backend, CBackend) or len(command := backend.toolchain.command) != 1:
+        return backend.fingerprint()
+    program = shutil.which(command[0])
+    if not (binary := program and contents(Path(program))) or binary.data[:4] != b"\x7fELF":
+        return backend.fingerprint()
+    key = Key(f"compiler_{binary.mark.digest}", (("asked by", source_digest("c/toolchain.py")),))
+    if entry := cache.get_many([key]).get(key):
+        return replace(backend, toolchain=_Recorded((), entry.data.decode(errors="replace"))).fingerprint()
+    labels = backend.fingerprint()
+    identity = dict(labels)["compiler"]
+    name, *words = identity.rpartition(", ")[0].replace(" for ", " ").split()
+    after = contents(Path(program or ""))
+    unchanged = after and after.mark == binary.mark
+    if unchanged and name == "gcc" and all(binary.data.find(word.encode()) >= 0 for word in words):
+        cache.put_many({key: Entry("plan", identity.encode())})
+    return labels
 
 
 def with_recorded_toolchain(backend: Backend, wanted: str, cache: Cache) -> Backend:

@@ -1,24 +1,28 @@
 """What the options come to: a cache, a backend, and the memo that joins them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
 
 from kernelyard.backends import registry
 from kernelyard.backends.base import Backend
 from kernelyard.backends.process import Limits
 from kernelyard.cache import Cache
 from kernelyard.orchestrator.build.memo import Memo
+from kernelyard.orchestrator.build.recorded import fingerprint, with_recorded_toolchain
 from kernelyard.orchestrator.config import Options
 
+_NO_LIMIT = 2**62
 
-@dataclass(frozen=True)
-class Setting:
+
+class Setting(NamedTuple):
     """Where a build takes place."""
 
     backend: Backend
     cache: Cache
     memo: Memo
+    local: Cache
+    """The cache without its shared tier, for what stays on this machine: a plan may hold a model's constants."""
 
 
 @contextmanager
@@ -32,11 +36,10 @@ def open_setting(options: Options) -> Iterator[Setting]:
         read_only=options.read_only,
         sharing=options.sharing,
     )
+    local = Cache(options.cache_dir, _NO_LIMIT, read_only=options.read_only) if options.shared else cache
     if options.toolchain:
-        from kernelyard.orchestrator.build.recorded import with_recorded_toolchain
-
         backend = with_recorded_toolchain(backend, options.toolchain, cache)
-    limits = Limits(options.timeout, options.compiler_memory)
-    memo = Memo(cache, backend.fingerprint(), limits, options.retry_failures)
-    with cache:
-        yield Setting(backend, cache, memo)
+    labels = fingerprint(backend, local) if options.direct else backend.fingerprint()
+    memo = Memo(cache, labels, Limits(options.timeout, options.compiler_memory), options.retry_failures)
+    with cache, nullcontext() if local is cache else local:
+        yield Setting(backend, cache, memo, local)

@@ -17,9 +17,6 @@ from kernelyard.orchestrator.cli.run import run
 from kernelyard.orchestrator.cli.split import split
 from kernelyard.orchestrator.cli.terminal import printable, progress_bar, say
 from kernelyard.orchestrator.config import Options
-from kernelyard.orchestrator.report.explain import explain_paths
-from kernelyard.orchestrator.report.text import explanation_lines
-from kernelyard.orchestrator.runtime.verify import verify as verify_program
 
 app = typer.Typer(
     help="Build the fused kernels of a graph, in parallel and through a cache.",
@@ -72,6 +69,8 @@ def verify(
     max_elements: Annotated[int, typer.Option(min=0, help="Larger graphs are built but not run.")] = 2**25,
 ) -> None:
     """Build, run on random inputs, and compare with the reference evaluator."""
+    from kernelyard.orchestrator.runtime.verify import verify as verify_program
+
     if "," in options.target:
         raise UsageError("verify takes one target at a time")
     result = _build(paths, replace(options, direct=False))
@@ -98,6 +97,9 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Say why each kernel would hit or miss, and how it is split. Nothing is compiled."""
+    from kernelyard.orchestrator.report.explain import explain_paths
+    from kernelyard.orchestrator.report.text import explanation_lines
+
     explanation = explain_paths(paths, options)
     print(json.dumps(asdict(explanation)) if as_json else printable("\n".join(explanation_lines(explanation, source))))
     for error in explanation.errors:

@@ -5,8 +5,6 @@ import stat
 from pathlib import Path
 from typing import Any
 
-import pydantic_core
-
 from kernelyard.backends.errors import InputError
 
 MAX_FILE_BYTES = 64 * 2**20
@@ -32,6 +30,8 @@ def read_text(path: Path) -> str:
 
 def parse(text: str) -> Any:
     """The JSON document in a text."""
+    import pydantic_core
+
     try:
         return pydantic_core.from_json(text)
     except ValueError as error:

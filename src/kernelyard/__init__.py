@@ -11,15 +11,17 @@ if TYPE_CHECKING:
     from kernelyard.orchestrator.bundles.read import load
     from kernelyard.orchestrator.importers.builder import Graph
     from kernelyard.orchestrator.report.statistics import stats
+    from kernelyard.orchestrator.runtime.session.session import Session
     from kernelyard.orchestrator.vocabulary.expanders import expander
 
-__all__ = ["BuildError", "Graph", "KernelyardError", "akg", "build", "expander", "load", "stats"]
+__all__ = ["BuildError", "Graph", "KernelyardError", "Session", "akg", "build", "expander", "load", "stats"]
 
 # Imported on first use, so that a worker, which needs only a backend, starts quickly and stays small.
 _HOMES = {
     "BuildError": "orchestrator.build.result",
     "Graph": "orchestrator.importers.builder",
     "KernelyardError": "backends.errors",
+    "Session": "orchestrator.runtime.session.session",
     "build": "orchestrator.api",
     "expander": "orchestrator.vocabulary.expanders",
     "load": "orchestrator.bundles.read",

@@ -14,7 +14,7 @@ from kernelyard.cache.key import ENTRIES
 
 def test_check_removes_what_is_damaged(shop: Workshop) -> None:
     paths = shop.many(range(3))
-    shop.build(paths)
+    shop.build(paths, direct=False)
     with transaction(shop.cache) as store:
         store.put(store.keys(ENTRIES)[0], b"rubbish")
     assert shop.run("cache", "check")[0] == "3 sound, 1 damaged and removed\n"
@@ -31,9 +31,9 @@ def test_check_removes_what_is_damaged(shop: Workshop) -> None:
 def test_prune_takes_the_least_recently_used_and_clear_takes_all(shop: Workshop) -> None:
     first, second = shop.many(range(2))
     for path in (first, second, first):
-        shop.build([path])
+        shop.build([path], direct=False)
     assert shop.run("cache", "prune", "--cache-size", kernelyard.stats().bytes - 1)[0] == "1 evicted\n"
-    assert shop.build([first]).hits == 1
+    assert shop.build([first], direct=False).hits == 1
     assert shop.run("cache", "prune", "--cache-days", 0)[0] == "2 evicted\n"
 
     shop.build([first])
@@ -47,7 +47,7 @@ def test_prune_takes_the_least_recently_used_and_clear_takes_all(shop: Workshop)
 
 def test_an_export_can_be_imported_or_unpacked_as_a_shared_tier(shop: Workshop) -> None:
     paths, secret = shop.many(range(3)), "sixteen characters"
-    shop.build(paths)
+    shop.build(paths, direct=False)
     signing, other = ({"KERNELYARD_SHARED_SECRET": it} for it in (secret, secret[::-1]))
     assert shop.run("cache", "export", "out.zip", env=signing)[0].startswith("4 exported, 0 ")
     words = ("cache", "import", "out.zip", "--cache-dir", "new")

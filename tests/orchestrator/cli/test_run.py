@@ -1,0 +1,79 @@
+"""`kernelyard build -o` and `kernelyard run`."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+from graphs import sketch, write
+from typer.testing import CliRunner
+
+from kernelyard.orchestrator.cli.main import app
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+def _adding(g):
+    return g.Add(g.input("n", 3), g.Cast(g.input(3, dtype="bfloat16"), dtype="float32"))
+
+
+def _doubling(g):
+    x = g.input(2, 3)
+    return g.Assign(x, g.Add(x, x))
+
+
+@pytest.fixture
+def command(tmp_path, warm_cache, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KERNELYARD_CACHE_DIR", str(warm_cache))
+    write(
+        tmp_path,
+        {"add": json.loads(json.dumps(sketch(_adding)).replace('"t1"', '"../file"')), "double": sketch(_doubling)},
+    )
+    np.savez("in.npz", x0=X, x1=np.array([1, 2, 3], ml_dtypes.bfloat16))
+
+    def command(words, status=0):
+        result = CliRunner().invoke(app, words.split(), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.output if status else result.stdout
+
+    return command
+
+
+def test_a_model_and_its_bundle_give_the_same(command):
+    summary = json.loads(command("build add.json double.json --target cpu,cpu:baseline -o both.bin --json"))
+    assert (summary["graphs"], summary["unique"]) == (2, 4)
+    for model in ("add.json", "both.bin --program add", "both.bin --program 0 --target cpu:baseline"):
+        report = json.loads(command(f"run {model} --inputs in.npz -o out.npz --repeat 3 --json"))
+        assert report["outputs"] == [{"name": ".._file", "dtype": "float32", "shape": [2, 3]}]
+        assert (report["repeat"], list(report["seconds"])) == (3, ["ready", "first", "best", "median"])
+        assert np.load("out.npz")[".._file"].tolist() == [[1, 3, 5], [4, 6, 8]]
+    assert report["target"] == "cpu:baseline"
+
+
+def test_an_assigned_input_is_written_as_the_first_call_left_it(command):
+    np.savez_compressed("unnamed.npz", np.asfortranarray(X.astype(">f4")))
+    assert "x0: float32[2, 3]" in command("run double.json --inputs unnamed.npz -o out.npz")
+    np.testing.assert_array_equal(np.load("out.npz")["x0"], 2 * X)
+
+
+def test_mistakes_are_named(command):
+    command("build add.json double.json -o both.kyb")
+    np.savez("objects.npz", x0=np.array([{}]))
+    np.savez("doubles.npz", x0=X.astype(np.float64))
+    np.save("plain.npy", X)
+    for words, status, message in [
+        ("run both.kyb --inputs in.npz", 2, "--program must name one of: 0 (add.json), 1 (double.json)"),
+        ("run absent.kyb", 1, "absent.kyb: it cannot be read"),
+        ("run absent.json", 1, "absent.json: it cannot be read"),
+        ("run double.json", 2, "takes x0: float32[2, 3], but no --inputs"),
+        ("run double.json --inputs in.npz", 2, "but in.npz has x0, x1"),
+        ("run double.json --inputs doubles.npz", 2, "has dtype float64, not float32"),
+        ("run double.json --inputs objects.npz", 1, "not an .npz file of numbers"),
+        ("run double.json --inputs plain.npy", 1, "not an .npz file of numbers"),
+        ("run double.json --inputs absent.npz", 1, "absent.npz cannot be read"),
+        ("run add.json --inputs in.npz -o absent/out.npz", 2, "cannot write absent/out.npz"),
+        ("build add.json absent.json -o partial.kyb", 1, "partial.kyb is not written"),
+        ("build add.json --target cpu,cpu:z80", 2, "no target 'cpu:z80'"),
+    ]:
+        assert message in command(words, status)
