@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 
 from kernelyard.backends.ir.graph import Graph, Node, Op, Tensor, apply
 from kernelyard.backends.ir.ops import Kind
-from kernelyard.orchestrator.passes.cost import Estimate, Machine, estimate
+from kernelyard.orchestrator.passes.cost import Estimate, Machine
 from kernelyard.orchestrator.passes.epilogues import find_chains
+from kernelyard.orchestrator.passes.estimates import Estimates
 from kernelyard.orchestrator.passes.grouping import Atom, Group, Grouping, in_order
 from kernelyard.orchestrator.passes.split import Placed, placed_nodes
 
@@ -54,11 +55,12 @@ class Rules:
 def cost_split(graph: Graph, machine: Machine, rules: Rules = Rules(), whole: Collection[Node] = ()) -> Graph:
     """The graph with each node split into kernels, except those that stay `whole`."""
     groups: list[Placed] = []
+    estimates = Estimates(machine)
     for node in graph.nodes:
         if node in whole:
             groups.append((node.name, node.ops, node.device))
             continue
-        grouping = divide(_atoms(node), node.outputs, machine, rules, graph.updates.keys())
+        grouping = _Search(Grouping(_atoms(node), node.outputs), estimates, rules).run(graph.updates.keys())
         for number, group in enumerate(grouping.groups()):
             groups.append((f"{node.name}_{number}", _own_ops(grouping, group), node.device))
     return replace(graph, nodes=tuple(placed_nodes(groups, graph.results)), fused=True)
@@ -89,28 +91,33 @@ def divide(
     atoms: Sequence[Atom], results: Iterable[Tensor], machine: Machine, rules: Rules, assigned: Collection[Tensor]
 ) -> Grouping:
     """Group atoms, which are in topological order. What reads or makes an `assigned` tensor is never repeated."""
-    search = _Search(Grouping(atoms, results), machine, rules)
-    search.fuse_producers()
-    if rules.horizontal:
-        search.fuse_siblings()
-    if rules.pack:
-        search.pack()
-    if rules.recompute:
-        search.repeat_producers(assigned)
-    return search.grouping
+    return _Search(Grouping(atoms, results), Estimates(machine), rules).run(assigned)
 
 
 class _Search:
-    def __init__(self, grouping: Grouping, machine: Machine, rules: Rules) -> None:
-        self.grouping, self._machine, self._rules = grouping, machine, rules
-        # Reshapes that a product, lookup or join reads: they only rename memory, so nothing flows through them.
+    def __init__(self, grouping: Grouping, estimates: Estimates, rules: Rules) -> None:
+        self.grouping, self._estimates, self._rules = grouping, estimates, rules
+        # Nothing flows through a reshape that a product, lookup or join reads, as it only renames memory; nor through
+        # one that is broadcast, or all that leads to it would be repeated without a trial.
         self._renaming: set[Op] = set()
         for op in reversed([op for atom in grouping.atoms for op in atom.ops if op.name == "Reshape"]):
-            if not all(self._streams(user) for _, user in grouping.uses.get(op.output, ())):
+            if not all(self._streams(op.output, user) for _, user in grouping.uses.get(op.output, ())):
                 self._renaming.add(op)
 
-    def _streams(self, op: Op) -> bool:
-        return op.kind in _STREAMING and op not in self._renaming
+    def run(self, assigned: Collection[Tensor]) -> Grouping:
+        self.fuse_producers()
+        if self._rules.horizontal:
+            self.fuse_siblings()
+        if self._rules.pack:
+            self.pack()
+        if self._rules.recompute:
+            self.repeat_producers(assigned)
+        return self.grouping
+
+    def _streams(self, x: Tensor, op: Op) -> bool:
+        """Whether the op reads each element of its operand once, as it comes."""
+        spreads = op.kind in _LIGHT and x.size not in (1, op.output.size)
+        return op.kind in _STREAMING and op not in self._renaming and not spreads
 
     def fuse_producers(self) -> None:
         grouping = self.grouping
@@ -130,7 +137,7 @@ class _Search:
             self._merge_neighbours(in_order(homes[reader] for reader in readers))
 
     def pack(self) -> None:
-        limit = _SMALL * self._machine.prices.launches
+        limit = _SMALL * self._estimates.machine.prices.launches
         self._merge_neighbours([group for group in self.grouping.groups() if self._cost(group).seconds <= limit])
 
     def _merge_neighbours(self, groups: list[Group]) -> None:
@@ -213,7 +220,7 @@ class _Search:
         return (
             bool(uses)
             and all(op.kind in _LIGHT and op.output not in self.grouping.results for op in atoms[number].ops)
-            and all(self._streams(op) and (op.kind not in _LIGHT or x.size in (1, op.output.size)) for x, op in uses)
+            and all(self._streams(x, op) for x, op in uses)
         )
 
     def _merged(self, a: Group, b: Group) -> Group | None:
@@ -251,8 +258,7 @@ class _Search:
         return group.estimate
 
     def _estimate(self, group: Group) -> Estimate:
-        node = self.grouping.node(group)
-        return estimate(node, self._machine) if node.outputs else Estimate(0, 0, 0)
+        return self._estimates.of(self.grouping.node(group))
 
 
 def _stitches(ops: Sequence[Op]) -> bool:

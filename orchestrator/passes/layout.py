@@ -11,6 +11,7 @@ from typing import Any
 
 from kernelyard.backends.ir.graph import Graph, Op, Tensor, apply, fused_nodes
 from kernelyard.backends.ir.ops import Kind
+from kernelyard.backends.ir.sizes import dense_strides
 from kernelyard.orchestrator.passes.cost import typical
 from kernelyard.orchestrator.passes.simplify import simplify
 
@@ -49,9 +50,30 @@ def _rank(op: Op) -> int:
     return len((op.inputs[0] if op.kind is Kind.REDUCTION else op.output).shape)
 
 
+def _as_slice(op: Op) -> list[tuple[int, int]]:
+    """Each axis's start and step, if the op is a window that keeps to its operand's axes."""
+    x = op.inputs[0]
+    if op.name != "Window" or len(x.shape) != len(op.output.shape) or x.size in (0, 1):
+        return []
+    offset, slices = op.attributes["offset"], []
+    for size, dense, length, stride in zip(
+        x.shape, dense_strides(x.shape), op.output.shape, op.attributes["strides"], strict=True
+    ):
+        if not (isinstance(dense, int) and isinstance(stride, int) and isinstance(offset, int)) or stride % dense:
+            return []
+        (start, offset), step = divmod(offset, dense), stride // dense
+        # What runs past the first axis is outside the tensor; past any other, it would carry into the one before.
+        if slices and not (
+            isinstance(length, int) and isinstance(size, int) and 0 <= start + (length - 1) * step < size
+        ):
+            return []
+        slices.append((start, step))
+    return slices
+
+
 def _regions(ops: Sequence[Op]) -> list[list[Op]]:
     """Ops of one rank that work in any order, joined by the computed tensors of that rank."""
-    free = [op for op in ops if op.kind in _FREE_KINDS or op.name in _FREE_VIEWS]
+    free = [op for op in ops if op.kind in _FREE_KINDS or op.name in _FREE_VIEWS or _as_slice(op)]
     made = {op.output for op in ops if op.output.size != 1}
     links = {op: [x for x in (*op.inputs, op.output) if x in made and len(x.shape) == _rank(op)] for op in free}
     touching = defaultdict(list)
@@ -175,7 +197,12 @@ def _moved(op: Op, order: Order) -> list[Op]:
         return emit("Reshape", emit("Transpose", x, perm=_of_operand(x, order)), shape=shape)
 
     attributes = {key: _ATTRIBUTES[key](it, order) if key in _ATTRIBUTES else it for key, it in op.attributes.items()}
-    result = emit(op.name, *map(operand, op.inputs), **attributes)
+    operands = [operand(x) for x in op.inputs]
+    if slices := _as_slice(op):
+        axes = list(zip((slices[axis] for axis in order), dense_strides(operands[0].shape), strict=True))
+        attributes["strides"] = tuple(step * stride for (_, step), stride in axes)
+        attributes["offset"] = sum(start * stride for (start, _), stride in axes)
+    result = emit(op.name, *operands, **attributes)
     return [*ops, Op("Transpose", (result,), {"perm": _inverse(_of_result(op, order))}, op.output, op.origin)]
 
 

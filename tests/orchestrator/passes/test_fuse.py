@@ -10,9 +10,10 @@ from kernelyard.backends.ir.evaluate import evaluate
 from kernelyard.backends.loops.lower import lower
 from kernelyard.orchestrator.exporters import graph_json as exporter
 from kernelyard.orchestrator.importers import graph_json
-from kernelyard.orchestrator.passes import cost_split
+from kernelyard.orchestrator.passes import cost_split, estimates
 from kernelyard.orchestrator.passes.cluster import OpFilter
 from kernelyard.orchestrator.passes.cost import CPU, GPU
+from kernelyard.orchestrator.passes.estimates import Estimates
 from kernelyard.orchestrator.passes.fuse import fuse
 from kernelyard.orchestrator.runtime.verify import random_arguments
 
@@ -151,8 +152,8 @@ def test_a_deep_chain_meets_no_recursion_limit():
 
 
 def test_the_work_of_trials_is_linear_in_the_graph(monkeypatch):
-    lowered, estimate = [], cost_split.estimate
-    monkeypatch.setattr(cost_split, "estimate", lambda node, it: lowered.append(len(node.ops)) or estimate(node, it))
+    lowered, estimate = [], Estimates.of
+    monkeypatch.setattr(Estimates, "of", lambda self, node: lowered.append(len(node.ops)) or estimate(self, node))
     totals = []
     for length in (30, 300):
         lowered.clear()
@@ -161,14 +162,47 @@ def test_the_work_of_trials_is_linear_in_the_graph(monkeypatch):
     assert totals[1] < 11 * totals[0]
 
 
+def test_identical_layers_are_lowered_once(monkeypatch):
+    lowered, estimate = [], estimates.estimate
+    monkeypatch.setattr(estimates, "estimate", lambda node, it: lowered.append(node) or estimate(node, it))
+
+    def layers(g, count):
+        x = g.input(64, 64)
+        for _ in range(count):
+            x = g.Add(x, g.Softmax(g.MatMul(x, g.input(64, 64)), axis=-1))
+        return x
+
+    totals = []
+    for count in (4, 40):
+        lowered.clear()
+        fused(lambda g, count=count: layers(g, count))
+        totals.append(len(lowered))
+    assert totals[0] == totals[1]
+
+
+def test_a_remembered_estimate_is_the_one_that_lowering_gives():
+    remembered = Estimates(CPU)
+    for define in [lambda g, n=n: g.Pow(g.input(9), n) for n in (2.0, 2.5)]:
+        [node] = graph_of(define).nodes
+        assert remembered.of(node) == estimates.estimate(node, CPU)
+    for document in CASES.values():
+        for node in graph_json.read(document).nodes:
+            assert not node.outputs or remembered.of(node) == estimates.estimate(node, CPU)
+
+
+def test_costly_work_is_not_repeated_through_a_broadcast_reshape():
+    graph = fused(lambda g: g.Mul(g.input(4096, 64), g.Reshape(g.Erf(g.input(64)), shape=[1, 64])))
+    assert contents(graph) == [["Erf"], ["Mul"]]
+
+
 def test_an_op_with_many_operands_is_not_lowered_for_each(monkeypatch):
-    joins, estimate = [], cost_split.estimate
+    joins, estimate = [], Estimates.of
 
-    def counting(node, machine):
+    def counting(self, node):
         joins.extend(op for op in node.ops if op.name == "Concat")
-        return estimate(node, machine)
+        return estimate(self, node)
 
-    monkeypatch.setattr(cost_split, "estimate", counting)
+    monkeypatch.setattr(Estimates, "of", counting)
     monkeypatch.setattr(cost_split, "_MOST_EFFORT", 160)
     monkeypatch.setattr(cost_split._Search, "_pays", lambda *_: False)
     fused(lambda g: g.Concat(*(g.Exp(g.input(4, 4)) for _ in range(40))))

@@ -38,10 +38,11 @@ def test_a_network_keeps_one_transpose_and_its_convolutions_take_their_epilogues
     assert all("Conv2D" in names for names in contents(after) if "Maximum" in names)
 
 
-def test_pads_and_concatenated_channels_stay_in_the_convolutions_order():
+def test_pads_slices_and_concatenated_channels_stay_in_the_convolutions_order():
     g = Network("branches")
-    x = g.input("x", ["n", 3, "h", 6])
+    x = g.input("x", ["n", 3, 5, 6])
     y = g.Concat(g.ReLU(g.conv(x, 4, 3)), g.conv(x, 2, 1), x, axis=1)
+    y = g.StridedSlice(y, begin=[0, 2], end=[0, 7], begin_mask=1, end_mask=1)
     y = g.UnPadAkg(g.PadAkg(y, head=[0, 0, 1, 2], tail=[0, 1, 0, 0], pad_val=1.5), tail=[0, 0, 0, 1])
     g.output(g.Tanh(g.conv(y, 5, 3) + g.weight(5, 1, 1)))
     before = stated(g)
@@ -101,6 +102,13 @@ def random_graph(seed):
         lambda x: g.PadAkg(x, head=some(x), tail=some(x), pad_val=2),
         lambda x: g.UnPadAkg(x, tail=[int(size == 3) for size in x.shape]),
         lambda x: g.ReduceSum(x, axis=sorted({axis(x), axis(x)}), keep_dims=len(x.shape) < 4 or rng.random() < 0.5),
+        lambda x: g.StridedSlice(x, begin=some(x), end=[9] * len(x.shape), strides=[1 + it for it in some(x)]),
+        lambda x: g.StridedSlice(x, begin=[0, 0], end=[0, 0], strides=[1, -1], begin_mask=3, end_mask=3),
+        lambda x: (
+            g.Window(x, shape=[1 + it for it in some(x)], strides=[rng.randrange(4) for _ in x.shape], offset=1)
+            if all(isinstance(size, int) for size in x.shape)
+            else x
+        ),
         lambda x: g.CumSum(x, axis=axis(x)),
         lambda x: g.Softmax(x, axis=axis(x)),
     ]
