@@ -55,7 +55,8 @@ def _as_slice(op: Op) -> list[tuple[int, int]]:
     x = op.inputs[0]
     if op.name != "Window" or len(x.shape) != len(op.output.shape) or x.size in (0, 1):
         return []
-    offset, slices = op.attributes["offset"], []
+    offset = op.attributes["offset"]
+    slices: list[tuple[int, int]] = []
     for size, dense, length, stride in zip(
         x.shape, dense_strides(x.shape), op.output.shape, op.attributes["strides"], strict=True
     ):

@@ -15,7 +15,7 @@ _MOST_STRIPS = 64
 
 @dataclass(frozen=True)
 class Strips:
-    """When a chain runs in strips. With `least_bytes` and `margin` 0, every chain does that can."""
+    """When a chain runs in strips. With `least_bytes` and `margin` 0, any does that is larger than one strip."""
 
     strip_bytes: int = 2**20
     """What a strip's largest intermediate should take: about a core's L2 cache."""
