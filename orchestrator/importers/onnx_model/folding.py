@@ -112,7 +112,7 @@ class FoldingCall(Call):
             if value.dtype != object or not any(isinstance(it, Dynamic | Ratio) for it in value.flat):
                 with np.errstate(all="ignore"):
                     return constant(result.name, value.astype(result.dtype))
-            if value.size == 1 and result.dtype in _WIDE_INTEGERS:
+            if value.size == 1 and result.dtype in _WIDE_INTEGERS and abs(value.item().coefficient) < 2**32:
                 like, strides = constant(result.name, np.zeros((), result.dtype)), (0,) * value.ndim
                 place = {"shape": result.shape, "strides": strides, "offset": value.item()}
                 op = replace(op, name="Position", inputs=(like,), attributes=place)

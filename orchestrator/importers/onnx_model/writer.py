@@ -14,7 +14,7 @@ from kernelyard.backends.ir.sizes import Dynamic, Shape, Size
 from kernelyard.orchestrator.importers.onnx_model.folding import FoldingCall, Ratio, constant
 from kernelyard.orchestrator.vocabulary.expression import Value, Writer
 
-Listed = Value | Sequence[Any] | None
+Listed = Value | Sequence[Any] | int | None
 """An input that older opsets give as an attribute."""
 
 
@@ -53,7 +53,7 @@ class ModelWriter(Writer):
     def sizes(self, x: Listed) -> list[Any]:
         """The elements of a value that decides a shape. They may be dynamic."""
         if not isinstance(x, Value):
-            return [] if x is None else list(x)
+            return [] if x is None else [x] if isinstance(x, int) else list(x)
         contents = np.zeros(0) if x._tensor.size == 0 else self.call.contents(x._tensor)
         if contents is None:
             raise self._unknown(x._tensor)

@@ -79,9 +79,17 @@ def _softmax_axes(g: ModelWriter, x: Value, axis: int) -> list[int]:
     return [axis] if g.version >= 13 else list(range(axis, len(x.shape)))
 
 
-@rule("Softmax", widen=True)
+@rule("Softmax")
 def softmax(g: ModelWriter, x: Value, *, axis: int) -> Any:
-    return g.Softmax(x, axis=_softmax_axes(g, x, axis))
+    """In float16 the powers and their sum are rounded, as in ONNX's definition, but the sum does not overflow."""
+    axes = _softmax_axes(g, x, axis)
+    if x.dtype != "float16":
+        return g.Softmax(x, axis=axes)
+    wide = g.widened(x)
+    powers = g.widened(g.cast(g.Exp(wide - over(g, axes, "ReduceMax", wide)), x.dtype))
+    total = over(g, axes, "ReduceSum", powers)
+    rounded = g.widened(g.cast(total, x.dtype))
+    return g.cast(powers / g.Select(g.IsInf(rounded), total, rounded), x.dtype)
 
 
 def _log_of_powers(g: ModelWriter, shifted: Value, by: Over) -> Any:

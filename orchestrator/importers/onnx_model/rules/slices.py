@@ -84,7 +84,7 @@ def _sliced(g: ModelWriter, size: Size, start: Size, end: Size, step: int) -> Cu
     first, last = clamped(start, 0, size), clamped(end, 0, size)
     length = ceil_div(minus(on.maximum(first, last), first), min(step, 2**48))
     asked = ceil_div(minus(size if last == size else place(end), place(start)), min(step, 2**48))
-    if isinstance(length, Dynamic) and isinstance(asked, Dynamic) and length != asked:
+    if isinstance(length, Dynamic) and isinstance(asked, Dynamic) and length != asked and size != 1:
         on.unclamped[length] = asked
     return Cut(first, length, step)
 
