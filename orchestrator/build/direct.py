@@ -80,7 +80,8 @@ class Direct:
 
     def recall(self, outcomes: dict[str, Outcome]) -> dict[int, Finished]:
         """The plans that are cached. What is known of the kernels that they rest on is added to `outcomes`."""
-        entries, found = self._setting.local.get_many([key for _, _, key in self._files.values()]), {}
+        keys, found = [key for _, _, key in self._files.values()], {}
+        entries = self._setting.local.get_many(keys) if keys else {}
         names: dict[str, None] = {}
         for number, (path, _, key) in self._files.items():
             own = self._models.pop(number, b"")
@@ -88,7 +89,7 @@ class Direct:
                 continue
             try:
                 *parts, divisions, companions = json.loads(entry.data[: entry.data.index(b"\n")].decode())
-                account = Account(*parts, [Division(*row) for row in divisions])
+                account = Account._make([*parts, [Division(*row) for row in divisions]])
                 files = _companions(path, companions)
                 needed = dict.fromkeys([*account.libraries, *account.kernels, *[it.kernel for it in account.divisions]])
             except outline_json.MALFORMED:

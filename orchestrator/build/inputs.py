@@ -40,5 +40,6 @@ def read_listed(it: Listed) -> Source | None:
     """None for an optional file that is JSON of some other kind."""
     from kernelyard.orchestrator.importers.files import _read, read_sources
 
-    optional = it.optional and isinstance(it.given, Path)
-    return next(iter(_read(it.given, optional=True) if optional else read_sources([it.given])), None)
+    if it.optional and isinstance(it.given, Path):
+        return next(iter(_read(it.given, optional=True)), None)
+    return next(read_sources([it.given]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kernelyard.backends.errors import UsageError
 from kernelyard.orchestrator.atomic import writable
@@ -40,10 +40,11 @@ def build_targets(
 
 def _merged(summaries: Sequence[Summary]) -> Summary:
     errors = {(error["path"], error["message"]): error for summary in summaries[1:] for error in summary.errors}
+    counts: dict[str, Any] = {count: sum(getattr(summary, count) for summary in summaries) for count in _SUMMED}
     return replace(
         summaries[0],
         executor=max(summary.executor for summary in summaries),
         hosts=max(summary.hosts for summary in summaries),
         errors=[*summaries[0].errors, *(error for error in errors.values() if error not in summaries[0].errors)],
-        **{count: sum(getattr(summary, count) for summary in summaries) for count in _SUMMED},
+        **counts,
     )

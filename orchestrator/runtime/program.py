@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -41,6 +41,12 @@ class Kit(NamedTuple):
     link: Linker
 
 
+class _Terms(NamedTuple):
+    outline: Outline
+    names: list[str]
+    updates: Collection[Tensor]
+
+
 Origin = tuple[Graph, Sequence["Step"]]
 
 
@@ -59,6 +65,7 @@ class Program:
     ) -> None:
         """It runs from the outline alone. `origin` gives what that was made from, for those who check programs."""
         self._path, self._stated, self._kit, self._find_origin = path, outline, kit, origin
+        self._made: list[_Terms] = []
         self._executables: dict[tuple[tuple[int, ...], ...], Executable] = {}
         self._latest: Executable = _unlinked
 
@@ -77,17 +84,18 @@ class Program:
         inputs = ", ".join(f"{tensor.name}: {tensor}" for tensor in self._outline.inputs)
         return f"<Program {self._path.name}({inputs}) -> {', '.join(map(str, self._outline.outputs))}>"
 
-    @cached_property
+    @property
+    def _terms(self) -> _Terms:
+        if not self._made:
+            outline = self._stated if isinstance(self._stated, Outline) else self._stated()
+            updates = dict.fromkeys(outline.inputs[slot] for slot in sorted(outline.assigned))
+            # Threads that come here together all go on with the first one's.
+            self._made.append(_Terms(outline, [tensor.name for tensor in outline.inputs], updates))
+        return self._made[0]
+
+    @property
     def _outline(self) -> Outline:
-        return self._stated if isinstance(self._stated, Outline) else self._stated()
-
-    @cached_property
-    def _names(self) -> list[str]:
-        return [tensor.name for tensor in self._outline.inputs]
-
-    @cached_property
-    def _updates(self) -> list[Tensor]:
-        return [self._outline.inputs[slot] for slot in sorted(self._outline.assigned)]
+        return self._terms.outline
 
     @cached_property
     def _origin(self) -> Origin:
@@ -107,7 +115,7 @@ class Program:
         return UsageError(f"{self._path}: {reason}")
 
     def _in_order(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
-        names = self._names
+        names = self._terms.names
         rest = names[len(arguments) :]
         if extra := named.keys() - set(rest):
             name = min(extra)
@@ -120,7 +128,8 @@ class Program:
 
     def _call_with_care(self, arguments: tuple[Any, ...]) -> tuple[Array, ...]:
         """For arguments that the last executable would not take: say what is wrong, or make them fit."""
-        inputs, updates = self._outline.inputs, self._updates
+        outline, _, updates = self._terms
+        inputs = outline.inputs
         if len(arguments) != len(inputs):
             names = ", ".join(tensor.name for tensor in inputs)
             raise self._refusal(f"the program takes {len(inputs)} input(s) ({names}), not {len(arguments)}")
@@ -150,7 +159,7 @@ class Program:
         for tensor, argument in zip(self._outline.inputs, arguments, strict=True):
             if not _is_on_device(argument):
                 argument = self._array(tensor, argument)
-                argument = argument if tensor in self._updates else argument.copy("C")
+                argument = argument if tensor in self._terms.updates else argument.copy("C")
             passed.append(argument)
         results = self._executable(tuple([tuple(argument.shape) for argument in passed]))(tuple(passed))
         if results is None:
@@ -162,7 +171,7 @@ class Program:
         return results
 
     def _array(self, tensor: Tensor, argument: Any) -> Array:
-        if tensor in self._updates and not (isinstance(argument, np.ndarray) and argument.flags.writeable):
+        if tensor in self._terms.updates and not (isinstance(argument, np.ndarray) and argument.flags.writeable):
             what = "read-only" if isinstance(argument, np.ndarray) else f"a {type(argument).__name__}"
             raise self._refusal(
                 f"input {tensor.name!r} is assigned, so it must be a writable NumPy array, but is {what}"

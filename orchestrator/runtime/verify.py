@@ -125,7 +125,7 @@ def _wrong(actual: Array, rounded: Array, exact: Array, tolerance: float) -> Arr
     """A kernel rounds less often than every op and more than never, so the two results' gap widens the margin."""
     if rounded.dtype.name not in _TOLERANCES:
         return np.asarray(actual != rounded)
-    step = float(ml_dtypes.finfo(rounded.dtype).smallest_subnormal)
+    step = float(ml_dtypes.finfo(rounded.dtype).smallest_subnormal)  # type: ignore[no-untyped-call]
     actual, rounded, exact = (np.asarray(x, np.result_type(x, np.float64)) for x in (actual, rounded, exact))
     with np.errstate(all="ignore"):
         sizes = abs(exact[np.isfinite(exact) & (exact != 0)])

@@ -208,3 +208,13 @@ def test_version_1_is_still_read(bundle):
     assert (y.tolist(), z.shape) == ([5, -6], (5,))
     with pytest.raises(UsageError, match="do not fit Reshape 'r'"):
         program(np.zeros(4, np.int16))
+
+
+def test_a_plan_on_devices_keeps_them(tmp_path, warm_cache):
+    g, weight = kernelyard.Graph("chain"), np.random.default_rng(2).standard_normal((32, 3, 3, 32)).astype(np.float32)
+    image = g.input("image", [1, 64, 64, 32])
+    g.output(g.Conv2D(g.ReLU(g.Conv2D(image, weight, pad_list=[1] * 4)), weight, pad_list=[1] * 4))
+    result = kernelyard.build(g, cache_dir=warm_cache, devices="3,1", output=tmp_path / "chain.kyb")
+    [program], x = kernelyard.load(tmp_path / "chain.kyb").programs, np.ones((1, 64, 64, 32), np.float32)
+    assert (program._outline.shares, {it.device for it in program._outline.launches} >= {0, 1}) == ((3, 1), True)
+    np.testing.assert_array_equal(program(x)[0], result.programs[0](x)[0])
