@@ -25,14 +25,14 @@ class Compiler:
     def __init__(self, backend: Backend, labels: Labels, limits: Limits, options: Options, timeline: Timeline) -> None:
         self.kind = choose(options.executor, address=options.ray_address, work_seconds=0, jobs=options.jobs)
         self.hosts: set[str] = set()
-        self._backend, self._labels, self._limits, self._options = backend, labels, limits, options
+        self.backend, self._labels, self._limits, self._options = backend, labels, limits, options
         self.timeline = timeline
         self._executor: Executor | None = None
 
     def open(self, units: Sequence[Unit]) -> Executor:
         """The executor, which is chosen for the first units that need one."""
         if self._executor is None:
-            options, work = self._options, sum(map(self._backend.estimate, units))
+            options, work = self._options, sum(map(self.backend.estimate, units))
             self.kind = choose(options.executor, address=options.ray_address, work_seconds=work, jobs=options.jobs)
             with self.timeline.phase("start workers"):
                 self._executor = open_executor(self.kind, address=options.ray_address, jobs=options.jobs)
@@ -46,11 +46,11 @@ class Compiler:
             if not units:
                 return
             executor = self.open(units)
-            groups = batches(units, self._backend, executor.workers())
+            groups = batches(units, self.backend, executor.workers())
             if attempt > _TRIES_IN_BATCHES:
                 groups = [(unit,) for group in groups for unit in group]
             again: list[Unit] = []
-            for outcomes in self._run(executor, longest_first(groups, self._backend)):
+            for outcomes in self._run(executor, longest_first(groups, self.backend)):
                 for unit, outcome in list(outcomes.items()):
                     if isinstance(outcome, Interrupted) and attempt < _TRIES:
                         again.append(unit)
@@ -63,7 +63,8 @@ class Compiler:
     def _run(self, executor: Executor, groups: list[tuple[Unit, ...]]) -> Iterator[dict[Unit, Outcome]]:
         from kernelyard.orchestrator.build.job import Job
 
-        for done in executor.run([Job(self._backend, self._labels, group, self._limits) for group in groups]):
+        jobs = [Job(self.backend, self._labels, group, self._limits, self.kind == "ray") for group in groups]
+        for done in executor.run(jobs):
             if isinstance(done.result, Lost):
                 self.timeline.note("lost a worker", time.monotonic())
                 yield dict.fromkeys(groups[done.index], Interrupted(done.result.reason))

@@ -13,7 +13,7 @@ from kernelyard.orchestrator.build.timeline import Timeline
 
 if TYPE_CHECKING:
     from kernelyard.orchestrator.build.memo import Memo
-    from kernelyard.orchestrator.build.plan import Plan
+    from kernelyard.orchestrator.build.plan import Plan, Step
     from kernelyard.orchestrator.build.supply import Supply
 
 logger = logging.getLogger("kernelyard.build")
@@ -53,19 +53,39 @@ def drive(plan: Plan, memo: Memo, supply: Supply | None, ledger: Ledger) -> None
 
     Without a supply nothing is compiled, and an input that needs a miss fails.
     """
+    early: dict[str, Unit] = {}
     while steps := plan.unbuilt():
         ledger.rounds += 1
         kernels, units = {step.kernel.name for step in steps}, plan.units(steps)
         ledger.units |= units
         ledger.outcomes |= memo.recall(name for name in units if name not in ledger.outcomes)
         misses = {name: unit for name, unit in units.items() if name not in ledger.outcomes}
-        missed = len(misses.keys() & kernels)
+        missed = len((misses.keys() | early) & kernels)
         line = "round %d: %d nodes, %d kernels, %d cached, %d " + ("to compile" if supply else "missing")
         logger.info(line, ledger.rounds, len(steps), len(kernels), len(kernels) - missed, missed)
+        early = _look_ahead(plan, steps, misses, memo, supply, ledger) if supply and misses else {}
+        misses = {name: unit for name, unit in (misses | early).items() if name not in ledger.outcomes}
         ledger.expect(len(misses))
         if supply:
             supply.obtain(misses, ledger.enter)
         failed = [name for name in kernels if not isinstance(ledger.outcomes.get(name), Artifact)]
         ledger.timeline.failures |= dict.fromkeys(failed, time.monotonic())
         with ledger.timeline.phase("plan"):
-            plan.advance(ledger.outcomes)
+            plan.advance({name: outcome for name, outcome in ledger.outcomes.items() if name in ledger.units})
+
+
+def _look_ahead(
+    plan: Plan, steps: list[Step], misses: Mapping[str, Unit], memo: Memo, supply: Supply, ledger: Ledger
+) -> dict[str, Unit]:
+    """Settle the misses whose splits can be foreseen, and give what their pieces miss in turn."""
+    from kernelyard.orchestrator.build.foresight import foresee
+
+    with ledger.timeline.phase("plan"):
+        requests, pieces = foresee(steps, misses, supply.backend, memo.limits)
+    if not requests:
+        return {}
+    memo.remember(requests)
+    ledger.outcomes |= {unit.name: request for unit, request in requests.items()}
+    units = plan.units(pieces)
+    ledger.outcomes |= memo.recall(name for name in units if name not in ledger.outcomes)
+    return {name: unit for name, unit in units.items() if name not in ledger.outcomes and name not in misses}

@@ -17,7 +17,7 @@ from kernelyard.orchestrator.build.scratch import sweep_once
 
 # In multiples of a compiler run's fixed cost: the most that a batch takes, and so that a kill or a failure wastes.
 _LONGEST_BATCH = 15
-_FEWEST_RUNS_PER_BATCH = 4
+_FEWEST_RUNS_PER_BATCH = 32
 _CLOSING_SIZES = (0.4, 0.1)
 
 
@@ -38,12 +38,15 @@ class Job:
     labels: Labels
     units: tuple[Unit, ...]
     limits: Limits
+    remote: bool = False
+    """Whether it may run on another machine than the one on which the driver found the labels."""
 
     def __call__(self) -> Receipt:
         start = time.monotonic()
         sweep_once()
         try:
-            self._check_fit()
+            if self.remote:
+                self._check_fit()
             outcomes = self.backend.compile(self.units, self.limits)
             self._check_fit()  # the compiler may have been replaced meanwhile
         except SetupError as error:
@@ -81,5 +84,5 @@ def batches(units: Sequence[Unit], backend: Backend, workers: int) -> list[tuple
 
 
 def longest_first(groups: Sequence[tuple[Unit, ...]], backend: Backend) -> list[tuple[Unit, ...]]:
-    """The order in which a round ends soonest."""
-    return sorted(groups, key=lambda group: -sum(map(backend.estimate, group)))
+    """The order in which a round ends soonest. Libraries lead: they cannot be cut up, and every kernel needs them."""
+    return sorted(groups, key=lambda group: (not isinstance(group[0], Library), -sum(map(backend.estimate, group))))

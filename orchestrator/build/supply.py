@@ -32,6 +32,7 @@ class Supply:
 
     def __init__(self, memo: Memo, compiler: Compiler, started: float) -> None:
         self._memo, self._compiler, self._started = memo, compiler, started
+        self.backend = compiler.backend
         self._said_waiting = False
 
     def obtain(self, units: Mapping[str, Unit], deliver: Deliver) -> None:

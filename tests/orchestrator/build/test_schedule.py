@@ -1,8 +1,9 @@
 """How work is cut up and ordered, and who gets it. No cluster is needed."""
 
 from dataclasses import replace
+from functools import reduce
 
-from compilers import numbered
+from compilers import Workshop, numbered
 from graphs import graph_of
 
 from kernelyard.backends import registry
@@ -32,6 +33,25 @@ def test_a_long_round_ends_in_small_batches() -> None:
     sizes = [len(group) for group in longest_first(batches(kernels, backend, workers=4), backend)]
     assert sum(sizes) == len(kernels)
     assert max(sizes[-4:]) < sizes[0] / 3
+
+
+def test_libraries_start_before_longer_batches() -> None:
+    backend, kernel = registry.find("cpu"), lower(graph_of(numbered(0, 60)).nodes[0])[0]
+    libraries = backend.libraries(kernel)
+    assert longest_first([(kernel,) * 1000, libraries], backend)[0] == libraries
+
+
+def test_the_pieces_of_a_split_that_the_backend_asks_for_share_the_first_rounds_batches(shop: Workshop, caplog) -> None:
+    def wide(g):
+        return reduce(g.Add, [g.input(37) for _ in range(150)])
+
+    paths = [*shop.inputs(wide), *shop.many(range(3))]
+    with caplog.at_level("INFO", "kernelyard"):
+        cold = shop.build(paths, jobs=1)
+    assert (cold.splits, cold.iterations, cold.compiled, cold.failed) == (1, 2, cold.unique, 0)
+    assert [len(run) for run in shop.runs()] == [cold.unique]
+    assert f"0 cached, {cold.unique - 3} to compile" in caplog.messages[-1]
+    assert shop.build(paths, direct=False, fail_on_miss=True).hits == cold.unique
 
 
 def test_no_more_than_a_window_is_in_flight() -> None:
