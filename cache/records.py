@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
 from pydantic import Field, NonNegativeInt, TypeAdapter
@@ -114,7 +114,7 @@ class History:
 
     def uses(self, since: float | None = None, with_forms: bool = False) -> list[Use]:
         """Each kernel's uses, by all builds or by those that began since a time."""
-        uses = {(use.target, use.name): Use(**vars(use)) for use in self.retired.uses if since is None}
+        uses = {(use.target, use.name): replace(use) for use in self.retired.uses if since is None}
         chosen = [pair for pair in zip(self.builds, self._forms, strict=True) if pair[0].time >= (since or 0)]
         repeats: dict[tuple[str, str], list[Build]] = {}
         for build, _ in chosen:
@@ -153,7 +153,7 @@ def retire(store: Store, addresses: Iterable[str], budget: int) -> None:
 
 def zero(store: Store, history: History) -> None:
     """Drop every build. The kernels' forms stay, since no hit would bring them back."""
-    uses = [Use(**vars(use) | {"hits": 0, "misses": 0, "reason": ""}) for use in history.uses(with_forms=True)]
+    uses = [replace(use, hits=0, misses=0, reason="") for use in history.uses(with_forms=True)]
     _keep(store, 0.0, uses, _ROW_BYTES * MOST_KERNELS * 4)
     for address in store.keys(BUILDS):
         store.remove(address)

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -161,7 +161,7 @@ def build_stats(build: Build) -> BuildStats:
 
 
 def _totals(counters: Mapping[str, float]) -> dict[str, Any]:
-    totals: dict[str, Any] = {it.name: type(it.default)(counters.get(it.name, 0)) for it in fields(Totals)}  # type: ignore[call-arg]
+    totals = {name: type(zero)(counters.get(name, 0)) for name, zero in vars(Totals()).items()}
     return totals | {"hit_rate": totals["hits"] / (totals["hits"] + totals["misses"] or 1)}
 
 

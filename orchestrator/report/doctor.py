@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
-from kernelyard.backends.base import Artifact
+from kernelyard.backends.base import Artifact, Unit
 from kernelyard.backends.c import isa
 from kernelyard.backends.c.toolchain import Toolchain
 from kernelyard.backends.errors import KernelyardError
@@ -175,7 +175,7 @@ def _build(options: Options) -> str:
     if options.toolchain or options.fail_on_miss:
         return f"{target} is served from the cache alone, as compiling is off"
     kernel = replace(kernel, variant=backend.variant(kernel, binding))
-    units = (*backend.libraries(kernel), kernel)
+    units: list[Unit] = [*backend.libraries(kernel), kernel]
     with closing(Compiler(backend, memo.labels, memo.limits, options, Timeline())) as compiler:
         outcomes = {unit.name: outcome for batch in compiler.compile(units) for unit, outcome in batch.items()}
     artifacts = {}
