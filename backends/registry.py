@@ -12,6 +12,7 @@ ENTRY_POINTS = "kernelyard.backends"
 # Built-in backends are listed here too, since reading entry points costs more than a warm build.
 _BUILT_IN = {
     "cpu.c": "kernelyard.backends.c.backend:for_target",
+    "cpu.specialised": "kernelyard.backends.c.backend:specialised",
     "cuda.triton": "kernelyard.backends.triton.backend:for_cuda",
     "hip.triton": "kernelyard.backends.triton.backend:for_hip",
 }

@@ -55,7 +55,6 @@ class Options:
     enable_ops_only: tuple[str, ...] = ()
     dump: Path | None = None
     devices: tuple[int, ...] = (1,)
-    specialise: bool = False
     direct: bool = True
     trace: Path | None = None
 

@@ -19,7 +19,7 @@ from kernelyard.backends.ir.dtypes import ITEMSIZE
 RUNTIME, PRODUCTS = Library("ky_runtime"), Library("ky_products")
 MOST_THREADS = 256
 
-_INPUT_WORDS, _OUTPUT_WORDS, _LAUNCH_WORDS = 5, 2, 3
+_INPUT_WORDS, _OUTPUT_WORDS, _LAUNCH_WORDS = 5, 3, 3
 _MAKER = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
 
 _loaded: dict[bytes, ctypes.PyDLL] = {}
@@ -46,6 +46,10 @@ def _address(artifact: Artifact) -> int:
         return ctypes.addressof(ctypes.c_char.in_dll(_open(artifact.code), artifact.symbol))
     except (OSError, ValueError) as error:
         raise LoadError(f"what the C compiler built cannot be loaded here: {error}", artifact.code) from None
+
+
+def _bytes(slot: Slot) -> int:
+    return math.prod(slot.shape) * ITEMSIZE[slot.dtype]
 
 
 class _Stage(NamedTuple):
@@ -83,20 +87,13 @@ class Loaded:
             return start + len(lists) - len(numbers)
 
         for number, slot in enumerate(script.inputs):
-            size = math.prod(slot.shape) * ITEMSIZE[slot.dtype]
-            records += [
-                address(np.dtype(slot.dtype)),
-                number in script.assigned,
-                size,
-                len(slot.shape),
-                listed(slot.shape),
-            ]
+            dtype = address(np.dtype(slot.dtype))
+            records += [dtype, number in script.assigned, _bytes(slot), len(slot.shape), listed(slot.shape)]
         for output in script.outputs:
-            records += (
-                [0, address((output.shape, np.dtype(output.dtype)))]
-                if isinstance(output, Slot)
-                else [address(output), 0]
-            )
+            if isinstance(output, Slot):
+                records += [0, address((output.shape, np.dtype(output.dtype))), _bytes(output)]
+            else:
+                records += [address(output), 0, 0]
         records += [constant.ctypes.data for constant in script.constants]
         records += script.temporaries
         for launch in steps:

@@ -7,9 +7,7 @@ from kernelyard.backends.ir.graph import Op
 from kernelyard.backends.ir.ops import Kind
 from kernelyard.backends.ir.sizes import Size, product, quotient
 from kernelyard.backends.loops import index
-from kernelyard.backends.loops.factors import factors
 from kernelyard.backends.loops.index import Index
-from kernelyard.backends.loops.kernel import Geometry
 
 
 @dataclass(frozen=True)
@@ -53,8 +51,3 @@ class Domain:
 
     def allows(self, cut: Size) -> bool:
         return cut == 1 or quotient(cut, self.columns) is not None
-
-
-def geometry(op: Op) -> Geometry:
-    """A product's sizes and strides, with its operands dense."""
-    return factors(op, {})[1]

@@ -57,6 +57,7 @@ def _matrices(operand: Tensor, view: View, transposed: bool) -> _Matrices | None
     """None unless each matrix has one stride down and another along, of which one is 1."""
     height, width = operand.shape[-2:]
     area = height * width
+    along: Size
     if view.at == index.flat(operand.size):
         inner, batch, outer, down, along = None, area, area, width, 1
     else:

@@ -40,7 +40,6 @@ _FLAGS: dict[str, tuple[type, str | None, str]] = {
     "enable_ops_only": (str, "OPS", "Fuse only these ops."),
     "dump": (Path, "DIR", "Write each graph after each pass, as text, Graphviz and JSON."),
     "devices": (str, "N", "Split chains of convolutions over so many devices, or in shares such as 3,1."),
-    "specialise": (bool, None, "Compile each kernel for its own sizes."),
     "direct": (bool, None, "Go from an input's bytes straight to its cached plan. Default: on."),
     "trace": (Path, "FILE", "Write the build's timeline as a Chrome trace."),
     "config": (Path, "FILE", "A TOML file of options."),

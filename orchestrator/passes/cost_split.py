@@ -97,11 +97,15 @@ def divide(
 class _Search:
     def __init__(self, grouping: Grouping, estimates: Estimates, rules: Rules) -> None:
         self.grouping, self._estimates, self._rules = grouping, estimates, rules
-        # Nothing flows through a reshape that a product, lookup or join reads, as it only renames memory; nor through
-        # one that is broadcast, or all that leads to it would be repeated without a trial.
+        # Nothing flows through a reshape that a product, lookup or join reads, or a transpose that a product reads, as
+        # these only rename memory; nor through a reshape that is broadcast, or all that leads to it would be repeated
+        # without a trial.
         self._renaming: set[Op] = set()
-        for op in reversed([op for atom in grouping.atoms for op in atom.ops if op.name == "Reshape"]):
-            if not all(self._streams(op.output, user) for _, user in grouping.uses.get(op.output, ())):
+        for op in reversed([op for atom in grouping.atoms for op in atom.ops]):
+            users = [user for _, user in grouping.uses.get(op.output, ())]
+            if (op.name == "Reshape" and not all(self._streams(op.output, user) for user in users)) or (
+                op.name == "Transpose" and any(user.kind is Kind.PRODUCT or user in self._renaming for user in users)
+            ):
                 self._renaming.add(op)
 
     def run(self, assigned: Collection[Tensor]) -> Grouping:

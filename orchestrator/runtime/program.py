@@ -138,6 +138,9 @@ class Program:
         given = {tensor: self._array(tensor, argument) for tensor, argument in zip(inputs, arguments, strict=True)}
         executable = self._executable(tuple([array.shape for array in given.values()]))
         dense = {x: np.require(array, requirements=("C", "A")).view(x.dtype) for x, array in given.items()}
+        copied = [x for x in updates if not np.may_share_memory(dense[x], given[x])]
+        if not copied and (results := executable(tuple(dense.values()))) is not None:
+            return results
         for written in updates:
             for other in inputs:
                 if other is not written and other in updates and np.shares_memory(given[written], given[other]):
@@ -148,9 +151,8 @@ class Program:
                     dense[other] = dense[other].copy()
         results = executable(tuple(dense.values()))
         assert results is not None
-        for written in updates:
-            if not np.may_share_memory(dense[written], given[written]):
-                given[written][...] = dense[written]
+        for written in copied:
+            given[written][...] = dense[written]
         return results
 
     def _call_on_device(self, arguments: tuple[Any, ...]) -> tuple[Array, ...]:

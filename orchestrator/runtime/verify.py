@@ -15,7 +15,7 @@ from kernelyard.backends.ir.graph import Graph, Tensor
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.ops import Kind
 from kernelyard.backends.ir.sizes import resolve
-from kernelyard.backends.loops.domain import geometry
+from kernelyard.backends.loops.factors import factors
 from kernelyard.orchestrator.runtime.program import Program
 
 _TOLERANCES = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 1e-4, "complex64": 1e-4, "float64": 1e-11}
@@ -85,7 +85,7 @@ def _depths(graph: Graph, dimensions: dict[str, int]) -> dict[Tensor, int]:
     depths: dict[Tensor, int] = {}
     for op in reversed(graph.ops):
         if op.kind is Kind.PRODUCT:
-            depths[op.inputs[1]] = max(resolve(geometry(op).depth, dimensions), 1)
+            depths[op.inputs[1]] = max(resolve(factors(op, {})[1].depth, dimensions), 1)
         elif op.output in depths and (op.kind is Kind.VIEW or op.name == "Cast"):
             depths[op.inputs[0]] = depths[op.output]
     return depths

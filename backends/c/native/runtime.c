@@ -4,4 +4,5 @@
 #include "tile.c"
 #include "map.c"
 #include "reduce.c"
+#include "outputs.c"
 #include "script.c"

@@ -17,6 +17,12 @@ long PyTuple_Size(object *);
 object *PyTuple_GetItem(object *, long);
 int PyTuple_SetItem(object *, long, object *);
 char *PyBytes_AsString(object *);
+object *PyImport_ImportModule(const char *);
+object *PyObject_GetAttrString(object *, const char *);
+object *PyCapsule_New(const void *, const char *, void *);
+void *PyCapsule_GetPointer(object *, const char *);
+void PyErr_Fetch(object **, object **, object **);
+void PyErr_Restore(object *, object *, object *);
 object *PyErr_NoMemory(void);
 void *PyEval_SaveThread(void);
 void PyEval_RestoreThread(void *);
@@ -33,6 +39,10 @@ typedef struct {
     int flags;
 } ndarray;
 enum { DENSE = 0x1, ALIGNED = 0x100, WRITABLE = 0x400 };
+
+/* From NumPy's table of C functions: PyDataMem_SetHandler, which returns the allocator that it replaces. */
+enum { SET_ALLOCATOR = 304 };
+static object *(*set_allocator)(object *), *pooling_allocator;
 
 /* A script is 64-bit words: this header, then the records that it points to by their offsets in words. */
 typedef struct {
@@ -53,6 +63,7 @@ typedef struct {
 typedef struct {
     object *given;     /* returned as it is, if not null */
     object *arguments; /* else those for `allocate` */
+    int64_t bytes;
 } output;
 
 typedef struct {
@@ -143,12 +154,23 @@ static int accept_arguments(const script *self, const input *inputs, object *arg
     return 1;
 }
 
+static object *allocate(const script *self, const output *wanted) {
+    enum { POOLED_BYTES = 1 << 16 };
+    if (wanted->bytes < POOLED_BYTES) return PyObject_CallObject(self->allocate, wanted->arguments);
+    object *usual = set_allocator(pooling_allocator), *kind, *error, *traceback;
+    if (!usual) return 0;
+    object *array = PyObject_CallObject(self->allocate, wanted->arguments);
+    PyErr_Fetch(&kind, &error, &traceback);
+    Py_DecRef(set_allocator(usual)), Py_DecRef(usual);
+    PyErr_Restore(kind, error, traceback);
+    return array;
+}
+
 static object *allocate_outputs(const script *self, const output *outputs, char **arrays) {
     object *results = PyTuple_New(self->outputs);
     for (int64_t k = 0; results && k < self->outputs; k++) {
         Py_IncRef(outputs[k].given);
-        object *result =
-            outputs[k].given ? outputs[k].given : PyObject_CallObject(self->allocate, outputs[k].arguments);
+        object *result = outputs[k].given ? outputs[k].given : allocate(self, &outputs[k]);
         if (!result) return Py_DecRef(results), (object *)0;
         arrays[k] = as_array(self, result)->data;
         PyTuple_SetItem(results, k, result);
@@ -194,8 +216,18 @@ static object *execute(object *state, object *arguments) {
     return results;
 }
 
+static int meet_numpy(void) {
+    object *module = PyImport_ImportModule("numpy._core._multiarray_umath");
+    object *capsule = module ? PyObject_GetAttrString(module, "_ARRAY_API") : 0;
+    void **functions = capsule ? PyCapsule_GetPointer(capsule, 0) : 0;
+    Py_DecRef(capsule), Py_DecRef(module);
+    if (!functions) return 0;
+    set_allocator = functions[SET_ALLOCATOR];
+    return !!(pooling_allocator = PyCapsule_New(&output_allocator, "mem_handler", 0));
+}
+
 /* `state` is a tuple of the script's bytes and whatever they point to. */
 object *ky_runtime(object *state) {
     static const method definition = {"execute", execute, METH_O, 0};
-    return PyCFunction_NewEx(&definition, state, 0);
+    return pooling_allocator || meet_numpy() ? PyCFunction_NewEx(&definition, state, 0) : 0;
 }

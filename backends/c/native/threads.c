@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 
 #include "runtime.h"
@@ -13,6 +14,7 @@ enum {
     THREAD_CYCLES = 6000,      /* the least work that pays for another thread */
     SPIN_NANOSECONDS = 200000, /* long enough to span the gap between calls, short enough to share cores */
     CLAIMS_PER_SHARE = 8,
+    HUGE_PAGE = 1 << 21,
 };
 
 /* A thread starts on its own share, so that it meets the same memory call after call, then helps with the others. */
@@ -209,6 +211,13 @@ static void reset_pool(void) {
     pthread_cond_init(&pool.wake, 0);
 }
 
+static void *fresh_memory(size_t bytes) {
+    void *start;
+    if (posix_memalign(&start, bytes < HUGE_PAGE ? 64 : HUGE_PAGE, bytes)) return 0;
+    if (bytes >= HUGE_PAGE) madvise(start, bytes, MADV_HUGEPAGE);
+    return start;
+}
+
 /* Scratch is kept between calls, because fresh pages cost more than most kernels. Its first word is its size. */
 static pthread_key_t workspace_key, arena_key;
 
@@ -216,7 +225,7 @@ static char *reserve(pthread_key_t key, int64_t bytes) {
     int64_t *block = pthread_getspecific(key);
     if (!block || *block < bytes) {
         free(block);
-        if ((block = aligned_alloc(64, 64 + ky_round_up(bytes, 64)))) *block = bytes;
+        if ((block = fresh_memory(64 + ky_round_up(bytes, 64)))) *block = bytes;
         pthread_setspecific(key, block);
     }
     return block ? (char *)block + 64 : 0;

@@ -90,3 +90,11 @@ def test_nothing_outside_an_array_is_touched(programs, at_end, tmp_path):
         finally:
             os._exit(1)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0, progress.read_text()
+
+
+def test_specialised_kernels_are_right_and_have_names_of_their_own(build_graphs):
+    chosen = {name: case for name, case in CASES.items() if not name.startswith(("elementwise", "cast", "reduce_int"))}
+    programs = build_graphs(dict(list(chosen.items())[::4]), generator="specialised")
+    for program in programs.values():
+        assert_right(program)
+    assert all(step.kernel.variant for program in programs.values() for step in program._steps)

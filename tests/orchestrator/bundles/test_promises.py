@@ -69,10 +69,10 @@ def test_the_words_of_c_layout_1(monkeypatch):
     assert LAYOUTS["c"] == 1
     assert ["given" if word == id(given) else objects.get(word, word) for word in array("q", words)] == [
         *(*header, 1, 2, 1, 1, 3, 1),
-        *(np.dtype("int16"), 1, 12, 2, 23),
-        *(0, ((2, 3), np.dtype("int16")), "given", 0),
+        *(np.dtype("int16"), 1, 12, 2, 25),
+        *(0, ((2, 3), np.dtype("int16")), 12, "given", 0, 0),
         *(constant.ctypes.data, 64),
-        *(103, 25, 28, 0, 1, 30, 104, 33, 35),
+        *(103, 27, 30, 0, 1, 32, 104, 35, 37),
         *(0, 4, 12),
         *(2, 3, 0, 3, 4, 7, 8, 2, 2, 3, 4, 1, 9),
     ]
