@@ -1,6 +1,7 @@
-"""Runs the node tests that ship with onnx, all in one build. As a script, it runs every one and prints the counts."""
+"""Runs the node tests that ship with onnx, all in one build, and prints those that do not pass."""
 
 import argparse
+import textwrap
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -16,6 +17,7 @@ from kernelyard.orchestrator.config import load_options
 from kernelyard.orchestrator.importers.files import Source
 from kernelyard.orchestrator.importers.onnx_model.model import Model
 from kernelyard.orchestrator.importers.onnx_model.specialise import Needs, specialised
+from kernelyard.orchestrator.importers.onnx_model.support import supported_ops
 
 
 def node_cases():
@@ -86,7 +88,12 @@ def run_cases(cases, **options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="run only the cases whose names hold one of these")
-    words = parser.parse_args().words or [""]
+    parser.add_argument("--ops", action="store_true", help="only print the supported ops, as docs/onnx.md lists them")
+    arguments = parser.parse_args()
+    if arguments.ops:
+        print(textwrap.fill(" ".join(f"`{op}`" for op in supported_ops()), 120))
+        raise SystemExit
+    words = arguments.words or [""]
     outcomes = run_cases([case for case in node_cases() if any(word in case.name for word in words)])
     for name, (outcome, reason) in sorted(outcomes.items(), key=lambda item: item[1][0]):
         if outcome != "passed":

@@ -170,7 +170,7 @@ class FoldingCall(Call):
             total = operands[0]
             for axis in reversed(attributes["axes"]):
                 total = each.reduce(total, axis, keepdims=True)
-            return total.reshape(op.output.shape)  # type: ignore[arg-type]
+            return total.reshape(op.output.shape)
         return each(*operands) if op.kind is Kind.ELEMENTWISE else None
 
     def _element(self, op: Op, elements: Sequence[Any]) -> Any:

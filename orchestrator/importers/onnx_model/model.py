@@ -36,8 +36,6 @@ class Model:
         initialized = {tensor.name for tensor in graph.initializer}
         self.inputs = {it.name: it for it in graph.input if it.name not in initialized}
         self.outputs = [it.name for it in graph.output]
-        if not self.outputs or not all(self.outputs):
-            raise InputError("it has no output, or one without a name")
 
     def graph(
         self, shapes: Mapping[str, tuple[int, ...]] | None = None, values: Mapping[str, Array] | None = None

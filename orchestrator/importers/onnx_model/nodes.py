@@ -54,6 +54,8 @@ class Translator:
 
     def graph(self, graph: GraphProto, outer: Scope, given: Mapping[str, Value]) -> list[Value]:
         """A graph's outputs. What is `given` overrules an initializer."""
+        if not graph.output or not all(output.name for output in graph.output):
+            raise InputError("a graph in it has no output, or one without a name")
         if graph.sparse_initializer:
             raise InputError("sparse initializers are not supported")
         values: dict[str, Any] = {tensor.name: tensor for tensor in graph.initializer} | dict(given)
@@ -107,7 +109,7 @@ class Translator:
         if (rule := RULES.get(node.op_type)) is None:
             if node.op_type not in BY_FUNCTION:
                 raise InputError("it is not supported")
-            function = _definition(schema, scope.opset, node, inputs, attributes)
+            function = FunctionProto.FromString(_definition(schema, scope.opset, node, inputs, attributes))
             return self._call(function, node, inputs, defaults | attributes, scope)
         for name in attributes.keys() - rule.parameters:
             if name not in defaults or self._decoded(attributes[name], scope) != self._decoded(defaults[name], scope):
@@ -153,7 +155,9 @@ def _check(schema: defs.OpSchema, declared: Mapping[str, Any], inputs: Operands,
         raise InputError(f"it cannot take {len(inputs)} input(s)")
     for place in (place for place, x in enumerate(inputs) if x is None):
         formal = schema.inputs[min(place, len(schema.inputs) - 1)]
-        if formal.option != defs.OpSchema.FormalParameterOption.Optional and schema.name != "Resize":
+        # Exporters leave out Resize's region and scales even in the opset that requires them.
+        excused = schema.name == "Resize" and place > 0
+        if formal.option != defs.OpSchema.FormalParameterOption.Optional and not excused:
             raise InputError(f"it needs the input {formal.name!r}")
     for name, attribute in attributes.items():
         if name not in declared or attribute.type != declared[name].type.value:
@@ -162,9 +166,7 @@ def _check(schema: defs.OpSchema, declared: Mapping[str, Any], inputs: Operands,
         raise InputError(f"it needs the attribute {missing[0]!r}")
 
 
-def _definition(
-    schema: defs.OpSchema, opset: int, node: NodeProto, inputs: Operands, attributes: Attributes
-) -> FunctionProto:
+def _definition(schema: defs.OpSchema, opset: int, node: NodeProto, inputs: Operands, attributes: Attributes) -> bytes:
     """The body that ONNX gives for a node, which may depend on its attributes and its inputs' types."""
     native: Any = schema
     versions = native.function_opset_versions or native.context_dependent_function_opset_versions
@@ -172,7 +174,7 @@ def _definition(
         raise InputError(f"it is not supported in opset {opset}")
     version = max((it for it in versions if it <= opset), default=min(versions))
     if native.function_opset_versions:
-        return FunctionProto.FromString(native.get_function_with_opset_version(version))
+        return bytes(native.get_function_with_opset_version(version))
     names = ["" if x is None else name for x, name in zip(inputs, node.input, strict=False)]
     whole = NodeProto(op_type=node.op_type, input=names, output=node.output, attribute=attributes.values())
     for attribute, name in zip(whole.attribute, attributes, strict=True):
@@ -186,7 +188,7 @@ def _definition(
         raise InputError(f"its inputs and attributes do not fit together: {error}") from None
     if not body:
         raise InputError("ONNX does not define it for these inputs and attributes")
-    return FunctionProto.FromString(body)
+    return bytes(body)
 
 
 def _type_of(x: Value) -> TypeProto:

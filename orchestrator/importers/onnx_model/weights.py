@@ -12,10 +12,12 @@ from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.dtypes import DTYPES, ITEMSIZE, numpy_dtype
 from kernelyard.backends.ir.graph import check_limits
 from kernelyard.backends.ir.meanings import Array
-from kernelyard.orchestrator.importers.onnx_model.wire import OWN_FILE
+from kernelyard.orchestrator.importers.onnx_model.wire import OWN_FILE, is_lfs_pointer
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
-_NAMES = {code: _NUMPY_NAMES.get(name.lower(), name.lower()) for name, code in TensorProto.DataType.items()}
+_NAMES: dict[int, str] = {
+    code: _NUMPY_NAMES.get(name.lower(), name.lower()) for name, code in TensorProto.DataType.items()
+}
 
 
 def dtype_name(code: int) -> str:
@@ -80,7 +82,7 @@ class Weights:
             return np.zeros(shape, numpy_dtype(dtype))
         path = self._located(place.get("location", OWN_FILE))
         file = self.mapped(path)
-        if file[:24].tobytes() == b"version https://git-lfs.":
+        if is_lfs_pointer(file):
             raise InputError(f"its external data file {path} is a Git LFS pointer; fetch it with `git lfs pull`")
         if offset + length > file.size:
             raise InputError(
@@ -96,7 +98,7 @@ class Weights:
         if location == OWN_FILE:
             return self._path
         path = self._path.parent / location
-        folders = (os.path.realpath(self._path.parent), Path(os.path.realpath(self._path)).parent)
+        folders = (Path(os.path.realpath(self._path.parent)), Path(os.path.realpath(self._path)).parent)
         if Path(location).is_absolute() or not any(map(Path(os.path.realpath(path)).is_relative_to, folders)):
             raise InputError(f"its external data {location!r:.200} lies outside the model's folder")
         return path

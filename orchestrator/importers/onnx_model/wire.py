@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped, unused-ignore]
 from onnx import ModelProto, StringStringEntryProto, TensorProto
 
 from kernelyard.backends.errors import InputError
@@ -25,6 +25,7 @@ _CHILDREN = {
 }
 # Packed floats and doubles have the layout of raw data.
 _DATA_FIELDS = (4, 9, 10)
+_UNREAD = {"doc_string", "metadata_props", "producer_name", "producer_version", "value_info"}
 _NOT_ONNX = "it is not an ONNX model, or it is damaged"
 
 
@@ -36,18 +37,38 @@ class _Field(NamedTuple):
     end: int
 
 
+def is_lfs_pointer(file: Array) -> bool:
+    return file[:24].tobytes() == b"version https://git-lfs."
+
+
 def parse(file: Array) -> ModelProto:
     """The model in a mapped file. Each large tensor in it is restated as external data, at `OWN_FILE`."""
     data = file.data
-    if data[:24] == b"version https://git-lfs.":
+    if is_lfs_pointer(file):
         raise InputError("it is a Git LFS pointer, not the model; fetch the model with `git lfs pull`")
     try:
-        model = ModelProto.FromString(_lightened(data, 0, len(data), "model"))
+        model: ModelProto = ModelProto.FromString(_lightened(data, 0, len(data), "model"))
     except (DecodeError, RecursionError, UnicodeDecodeError):
         raise InputError(_NOT_ONNX) from None
     if not model.HasField("graph"):
         raise InputError(f"{_NOT_ONNX}: it holds no graph")
+    _check_names(model)
     return model
+
+
+def _check_names(model: ModelProto) -> None:
+    """Protobuf gives a string that is not UTF-8 as bytes."""
+    messages: list[Message] = [model]
+    while messages:
+        for field, value in messages.pop().ListFields():
+            if field.name in _UNREAD:
+                continue
+            if field.type == field.TYPE_MESSAGE:
+                messages += [value] if isinstance(value, Message) else value
+            elif field.type == field.TYPE_STRING and bytes in map(
+                type, [value] if isinstance(value, str | bytes) else value
+            ):
+                raise InputError(f"{_NOT_ONNX}: a name in it is not UTF-8")
 
 
 def _lightened(data: memoryview, start: int, end: int, kind: str) -> bytes:

@@ -10,7 +10,7 @@ from kernelyard.backends.ir.dtypes import computed_in
 from kernelyard.backends.ir.graph import Op, Origin, Tensor
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.shapes import broadcast
-from kernelyard.backends.ir.sizes import Dynamic, Shape, Size
+from kernelyard.backends.ir.sizes import Dynamic, Shape, Size, derive
 from kernelyard.orchestrator.importers.onnx_model.folding import FoldingCall, Ratio, constant
 from kernelyard.orchestrator.vocabulary.expression import Value, Writer
 
@@ -111,13 +111,16 @@ class ModelWriter(Writer):
     def reshape(self, x: Value, shape: Sequence[Size]) -> Any:
         return x if tuple(shape) == x.shape else self.Reshape(x, shape=_checked(shape))
 
+    def window(self, x: Value, shape: Sequence[Size], strides: Sequence[Size], offset: Size) -> Any:
+        return self.Window(x, shape=_checked(shape), strides=strides, offset=offset)
+
     def transpose(self, x: Value, perm: Sequence[int]) -> Any:
         return self.Transpose(x, perm=list(perm))
 
     def expand(self, x: Value, shape: Sequence[Size]) -> Any:
         """`x` and a shape, each broadcast to the other."""
         x = Value(self, self.call.tied(x._tensor, [_checked(shape)]))
-        wanted = broadcast(x.shape, tuple(shape))
+        wanted = broadcast(x.shape, _checked(shape))
         return x if wanted == x.shape else self.BroadcastTo(x, shape=wanted)
 
     def along(self, x: Value, axis: int, rank: int) -> Any:
@@ -126,10 +129,11 @@ class ModelWriter(Writer):
 
     def count(self, length: Size, start: Size = 0, step: Size = 1) -> Any:
         """An int64 vector of evenly spaced numbers."""
-        return self.Position(shape=[length], strides=[step], offset=start)
+        return self.Position(shape=_checked([length]), strides=[step], offset=start)
 
 
 def _checked(shape: Sequence[Size]) -> Shape:
+    """The IR takes a negative coefficient for a negative size, though its other factor may be negative too."""
     if any(isinstance(size, int) and size < 0 for size in shape):
         raise InputError(f"the shape {list(shape)} has a negative size")
-    return tuple(shape)
+    return tuple(derive("sub", 0, it * -1) if isinstance(it, Dynamic) and it.coefficient < 0 else it for it in shape)

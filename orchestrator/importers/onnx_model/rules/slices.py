@@ -26,12 +26,10 @@ def cut(g: ModelWriter, x: Value, cuts: Mapping[int, Cut]) -> Any:
     kept = [cuts.get(axis, all_of_it) for axis, all_of_it in enumerate(whole)]
     if kept == whole:
         return x
-    if any(isinstance(it.length, int) and it.length < 0 for it in kept):
-        raise InputError(f"it cuts more from shape {list(x.shape)} than there is")
     pairs = list(zip(kept, dense_strides(x.shape), strict=True))
     offset = sum(it.first * stride for it, stride in pairs)
     strides = [0 if it.length in (0, 1) else stride * it.step for it, stride in pairs]
-    return g.Window(x, shape=[it.length for it in kept], strides=strides, offset=offset)
+    return g.window(x, [it.length for it in kept], strides, offset)
 
 
 def flipped(g: ModelWriter, x: Value, axis: int) -> Any:
