@@ -1,7 +1,6 @@
 """The entry point that `torch.compile` finds. AOTAutograd turns dynamo's graph into graphs of aten ops for it."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -23,9 +22,12 @@ from kernelyard.orchestrator.pytorch.decompositions import decompositions
 from kernelyard.orchestrator.pytorch.pieces import cut
 from kernelyard.orchestrator.pytorch.stitching import Boxed, stitch
 from kernelyard.orchestrator.pytorch.tally import Report, record
-from kernelyard.orchestrator.pytorch.translation import Role, Translation
+from kernelyard.orchestrator.pytorch.translation import Translation
 
 logger = logging.getLogger("kernelyard.pytorch")
+
+_untraced: Callable[..., Any] = torch.compiler.disable
+"""Autograd may compile and call a backward graph from a frame that dynamo is watching."""
 
 
 def backend(
@@ -42,7 +44,7 @@ def backend(
         module,
         inputs,
         fw_compiler=partial(_compile, options=chosen, kind="forward"),
-        bw_compiler=torch.compiler.disable(partial(_compile, options=chosen, kind="backward")),
+        bw_compiler=_untraced(partial(_compile, options=chosen, kind="backward")),
         partition_fn=min_cut_rematerialization_partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
@@ -58,14 +60,12 @@ def _compile(module: GraphModule, inputs: Sequence[Any], *, options: Options, ki
         if isinstance(error, UsageError) or options.strict or options.fail_on_miss:
             raise
         logger.warning("a %s graph runs wholly in PyTorch, as it could not be built: %s", kind, error)
-        ours = [node for node in translation.checks if translation.roles[node] is Role.OURS]
-        fallbacks = translation.fallbacks + Counter(str(node.target).removesuffix(".default") for node in ours)
+        fallbacks = translation.fallbacks + translation.lowered
         function, counts = (lambda arguments: module.forward(*arguments)), Report(graphs=1, fallbacks=fallbacks)
     record(counts)
     left = ", ".join(f"{name} x{count}" for name, count in counts.fallbacks.most_common()) or "nothing"
     logger.info("%s graph: %d op(s) in %d program(s); left to PyTorch: %s", kind, counts.lowered, counts.programs, left)
-    # Autograd may call a backward graph from a frame that dynamo is watching.
-    boxed: Any = torch.compiler.disable(function) if kind == "backward" else partial(function)
+    boxed: Any = _untraced(function) if kind == "backward" else partial(function)
     boxed._boxed_call = True
     return boxed
 
@@ -80,7 +80,7 @@ def _built(module: GraphModule, translation: Translation, options: Options, kind
             raise BuildError(result)
         programs, hits, compiled = result.programs, result.summary.hits, result.summary.compiled
     function = stitch(module, translation, list(zip(pieces, programs, strict=True)))
-    return function, Report(1, len(pieces), translation.lowered, translation.fallbacks, hits, compiled)
+    return function, Report(1, len(pieces), translation.lowered.total(), translation.fallbacks, hits, compiled)
 
 
 def _device(module: GraphModule) -> torch.device:

@@ -138,6 +138,8 @@ class Symbols:
 
 
 def _is_dimension(size: torch.SymInt) -> bool:
-    """Whether it is a symbol that cannot be negative, as an integer argument can."""
+    """A symbol that does not depend on data, and cannot be negative, as an integer argument can."""
     expression = size.node.expr
-    return bool(expression.is_Symbol and size.node.shape_env.bound_sympy(expression).lower >= 0)
+    return bool(
+        expression.is_Symbol and size.node.has_hint() and size.node.shape_env.bound_sympy(expression).lower >= 0
+    )

@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import re
 from collections import Counter
 from enum import Enum, auto
 from typing import Any
@@ -21,7 +22,7 @@ logger = logging.getLogger("kernelyard.pytorch")
 
 _NUMBERS = {torch.SymInt: "int64", torch.SymFloat: "float64", torch.SymBool: "bool"}
 _TAKE_EMPTY = ("cat", "native_batch_norm_backward")
-_NO_WORK = ("empty", "empty_strided", "empty_permuted", "copy_", "_assert_scalar", "_assert_tensor_metadata")
+_NO_WORK = re.compile(r"(empty|empty_strided|empty_permuted|copy_|_assert_\w+|sym_\w+)(\.\w+)?")
 
 
 class Role(Enum):
@@ -74,7 +75,7 @@ class Translation:
         self.homes: dict[Tensor, Node] = {}
         """The node of each tensor that can pass between stages."""
         self.checks: dict[Node, list[Check]] = {}
-        self.lowered = 0
+        self.lowered: Counter[str] = Counter()
         self.fallbacks: Counter[str] = Counter()
         self._layouts: dict[Node, Layout] = {}
         self._reads_storage = any(name_of(node).startswith("as_strided") for node in graph.nodes)
@@ -113,16 +114,18 @@ class Translation:
                 self._define(node, self.values[source][node.args[1]], self.roles[source])
             return self.roles[source]
         name, role = name_of(node), Role.VIEW if _is_view(node) else Role.OURS
-        if not isinstance(node.target, torch._ops.OperatorBase) or name.partition(".")[0] in _NO_WORK:
+        if not isinstance(node.target, torch._ops.OperatorBase) or _NO_WORK.fullmatch(name):
             return Role.PYTORCH
+        reported = str(node.target).removesuffix(".default")
         try:
             self._define(node, self._lower(node, name), role)
         except Exception as error:
-            if role is Role.OURS and not name.startswith("sym_") and not _is_empty(_fake(node)):
+            if role is Role.OURS and not _is_empty(_fake(node)):
                 logger.debug("%s runs in PyTorch: %s", node.format_node(), error)
-                self.fallbacks[str(node.target).removesuffix(".default")] += 1
+                self.fallbacks[reported] += 1
             return Role.PYTORCH
-        self.lowered += role is Role.OURS
+        if role is Role.OURS:
+            self.lowered[reported] += 1
         self.checks[node] = self.writer.checks
         return role
 

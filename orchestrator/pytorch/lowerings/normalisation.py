@@ -84,6 +84,12 @@ def _by_channel(g: AtenWriter, x: Value, *vectors: Weight) -> list[Any]:
     return [None if it is None else g.reshape(g.cast(it, arithmetic_dtype(x.dtype)), shape) for it in vectors]
 
 
+def _tabulated(g: AtenWriter, *vectors: Value) -> list[Value]:
+    """The vectors by way of memory, so that they are computed once, and not again for each pixel."""
+    table, [length] = g.primitive("Concat", *vectors, axis=0), vectors[0].shape
+    return [g.narrow(table, 0, length * row, length) for row in range(len(vectors))]
+
+
 def _around_channels(x: Value) -> list[int]:
     return [axis for axis in all_axes(x) if axis != 1]
 
@@ -106,7 +112,7 @@ def batch_norm(
         scale = g.Rsqrt(g.cast(old_variance, x.dtype) + epsilon)
         factor = _affine(g, scale, weight)
         shift = _affine(g, -g.cast(old_mean, x.dtype), factor, bias)
-        return _affine(g, x, *_by_channel(g, x, factor, shift)), old_mean, scale, old_mean, old_variance
+        return _affine(g, x, *_by_channel(g, x, *_tabulated(g, factor, shift))), old_mean, scale, old_mean, old_variance
     mean, centred, variance = _moments(g, x, axes)
     mean, variance = (g.reshape(it, x.shape[1:2]) for it in (mean, variance))
     scale = g.Rsqrt(variance + epsilon)

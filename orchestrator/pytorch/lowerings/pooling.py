@@ -16,10 +16,10 @@ Pair = Sequence[int]
 
 
 class _Axis(NamedTuple):
-    """`count` windows along an axis of `length` elements."""
+    """The windows along an axis of `length` elements."""
 
     length: Size
-    count: Size
+    windows: Size
     size: int
     stride: int
     padding: int
@@ -46,7 +46,7 @@ def _windows(g: AtenWriter, x: Value, axes: list[_Axis], fill: Any, ceil_mode: b
     tail = (0, *(it.padding + ceil_mode * (it.stride - 1) for it in axes), 0)
     x = g.primitive("Pad", x, g.cast(fill, x.dtype), head=head, tail=tail) if any(tail) else x
     image, row, column, _ = dense_strides(x.shape)
-    shape = (rows.size, columns.size, x.shape[0], rows.count, columns.count, x.shape[3])
+    shape = (rows.size, columns.size, x.shape[0], rows.windows, columns.windows, x.shape[3])
     steps = (row * rows.dilation, column * columns.dilation, image, row * rows.stride, column * columns.stride, 1)
     return g.window(x, shape, steps)
 
@@ -69,9 +69,9 @@ def max_pool(
     rows, columns = axes = _axes(x.shape, g.shape, size, stride, padding, dilation)
     windows = _windows(g, x, axes, identity("Maximum", arithmetic_dtype(x.dtype)).item(), ceil)
     most = _pooled(g, "ReduceMax", windows)
-    row = g.position((rows.size, 1, 1, rows.count, 1, 1), (rows.dilation, 0, 0, rows.stride, 0, 0), -rows.padding)
+    row = g.position((rows.size, 1, 1, rows.windows, 1, 1), (rows.dilation, 0, 0, rows.stride, 0, 0), -rows.padding)
     column = g.position(
-        (columns.size, 1, 1, columns.count, 1), (columns.dilation, 0, 0, columns.stride, 0), -columns.padding
+        (columns.size, 1, 1, columns.windows, 1), (columns.dilation, 0, 0, columns.stride, 0), -columns.padding
     )
     place = row * g.cast(columns.length, "int64") + column
     found = g.LogicalAnd(windows == most, g.LogicalAnd(row >= 0, column >= 0))
@@ -93,7 +93,7 @@ def _divisor(g: AtenWriter, axes: list[_Axis], ceil_mode: bool, count_padding: b
         return stated or axes[0].size * axes[1].size
     counts = []
     for it, rest in zip(axes, (2, 1), strict=True):
-        start = g.position((it.count, *[1] * rest), (it.stride, *[0] * rest), -it.padding)
+        start = g.position((it.windows, *[1] * rest), (it.stride, *[0] * rest), -it.padding)
         end = g.Minimum(start + it.size, g.cast(it.length + it.padding * count_padding, "int64"))
         counts.append(end - (start if count_padding else g.Maximum(start, 0)))
     return counts[0] * counts[1]
@@ -128,6 +128,6 @@ def average_pool_backward(
         place = g.position((holders, it.length), (0, 1), it.padding)
         window = g.FloorDiv(place, it.stride) - g.along((holders, it.length), 0)
         holds = g.LogicalAnd(window >= 0, place < window * it.stride + it.size)
-        terms = g.primitive("Gather", shares, g.select(holds, window, g.cast(it.count, "int64")), axis=axis)
+        terms = g.primitive("Gather", shares, g.select(holds, window, g.cast(it.windows, "int64")), axis=axis)
         shares = g.primitive("ReduceSum", terms, axes=(axis,), keep_dims=False)
     return _channels_first(g, shares)

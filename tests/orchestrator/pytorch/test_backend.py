@@ -191,6 +191,30 @@ def test_sizes_that_depend_on_data_and_branches(compiled):
         assert_close(run(x), function(x))
 
 
+@torch.no_grad()
+def test_pytorchs_own_transformer_layers_in_inference(compiled):
+    def function(x, padding, future):
+        return first(x, future), second(x, src_key_padding_mask=padding), first.self_attn(x, x, x, padding)
+
+    first = nn.TransformerEncoderLayer(16, 2, 24, batch_first=True).eval()
+    second = nn.TransformerEncoderLayer(16, 4, 24, activation="gelu", batch_first=True, norm_first=True).eval()
+    padding, future = torch.arange(5) >= torch.tensor([[5], [3]]), nn.Transformer.generate_square_subsequent_mask(5)
+    arguments = torch.randn(2, 5, 16), padding, future
+    assert_close(compiled(function)(*arguments), function(*arguments))
+    assert (report().programs, report().fallbacks) == (1, {})
+
+
+def test_dropout_of_a_transposed_tensor_draws_eagers_mask(compiled):
+    def function(x):
+        return F.dropout(x.permute(2, 0, 1) * 2, 0.4)
+
+    x, results = torch.randn(3, 4, 5), []
+    for run in (compiled(function), function):
+        torch.manual_seed(3)
+        results.append(run(x))
+    assert_close(*results, check_stride=True)
+
+
 def test_autocast(compiled):
     model, tokens = Transformer(), torch.randint(20, (2, 5))
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
