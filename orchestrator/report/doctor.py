@@ -52,7 +52,7 @@ class _Fault(Exception):
 
 
 def examine(options: Options) -> list[Check]:
-    """Every part, and last a real compile for the options' target, which alone can fail."""
+    """Every part, and last a real compile for each of the options' targets, which alone can fail."""
     parts: list[tuple[str, Callable[[Options], str], Literal["missing", "warning"], str]] = [
         ("compiler", _compiler, "missing", "for cpu targets, install gcc or clang, or set CC to one that works"),
         ("instruction set", _instruction_set, "warning", ""),
@@ -70,7 +70,11 @@ def examine(options: Options) -> list[Check]:
     if options.sharing:
         parts.append(("shared tier", _shared, "warning", "check the URL, the credentials and shared_options"))
     checks = [_check(name, probe, options, status, mend) for name, probe, status, mend in parts]
-    return [*checks, _check("build", _build, options, "failed", "")]
+    return checks + [_check("build", _build, replace(options, target=it), "failed", "") for it in _targets(options)]
+
+
+def _targets(options: Options) -> list[str]:
+    return [target.strip() for target in options.target.split(",")]
 
 
 def _check(
@@ -98,11 +102,11 @@ def _compiler(options: Options) -> str:
 
 
 def _instruction_set(options: Options) -> str:
-    family, _, name = options.target.partition(":")
-    widest, chosen = isa.choose(None), isa.choose(name or None if family == "cpu" else None)
-    if missing := chosen.missing():
-        detail = f"cpu:{chosen.name} builds here but cannot run, as this CPU lacks {', '.join(missing)}"
-        raise _Fault(detail, f"to run kernels here, use --target cpu:{widest.name}")
+    widest = isa.choose(None)
+    for chosen in (isa.choose(it.removeprefix("cpu:")) for it in _targets(options) if it.startswith("cpu:")):
+        if missing := chosen.missing():
+            detail = f"cpu:{chosen.name} builds here but cannot run, as this CPU lacks {', '.join(missing)}"
+            raise _Fault(detail, f"to run kernels here, use --target cpu:{widest.name}")
     return f"{widest.name} on {platform.machine()}, {options.jobs} compiler(s) at a time"
 
 

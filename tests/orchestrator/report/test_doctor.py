@@ -32,6 +32,9 @@ def test_a_compiler_that_is_absent_or_broken_fails_only_its_own_targets(shop, co
     pytest.importorskip("triton")
     found = checks(command, "--target", "cuda:interpreter")
     assert (found["compiler"]["status"], found["build"]["status"]) == ("missing", "ok")
+    assert (
+        "compiles for cuda:interpreter" in command("doctor", "--target", "cpu:baseline,cuda:interpreter", status=1)[0]
+    )
 
 
 def test_a_bad_cache_or_an_absent_extra_only_warns(shop, command, monkeypatch):
