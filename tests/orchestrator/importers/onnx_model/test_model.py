@@ -125,4 +125,4 @@ def test_all_missing_ops_are_named_at_once():
     ],
 )
 def test_a_refusal_names_its_cause(text, opset, cause):
-    assert cause in onnx_model.read(model(text.replace('"local">', '"local", opset_import: ["": 18]>'), opset)).error
+    assert cause in onnx_model.read(model(text, opset)).error
