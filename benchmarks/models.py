@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import numpy as np
 from timing import best_seconds, machine
@@ -25,7 +26,7 @@ MEASURES = ("cold", "warm", "call")
 
 
 def on_gpu(job):
-    return job.target.startswith("cuda")
+    return job.target.startswith("cuda") and job.target != "cuda:interpreter"
 
 
 def tokens(job):
@@ -38,6 +39,8 @@ def reals(*shape):
 
 def torch_starter(job, contender):
     """Loads the model. The function that it returns compiles it, and returns one that calls it."""
+    # transformers would take kernels.py, in this folder, for its own package of that name.
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent]
     import torch
     import transformers
 
