@@ -24,9 +24,9 @@ def listed(inputs: Iterable[Input]) -> Iterator[Listed]:
     """The inputs in order, with each folder's files in its place. A folder with none stays, to be reported."""
     for given in inputs:
         if isinstance(given, Path) and os.path.isdir(given):  # noqa: PTH112 (unlike Path.is_dir, this does not raise)
-            from kernelyard.orchestrator.importers.files import _candidates
+            from kernelyard.orchestrator.importers.folders import candidates
 
-            files = [Listed(file, file.suffix.lower() == ".json") for file in _candidates(given)]
+            files = [Listed(file, file.suffix.lower() == ".json") for file in candidates(given)]
             yield from files if any(map(_is_input, sorted(files, key=lambda it: it.optional))) else [Listed(given)]
         else:
             yield Listed(given)
@@ -38,8 +38,8 @@ def _is_input(file: Listed) -> bool:
 
 def read_listed(it: Listed) -> Source | None:
     """None for an optional file that is JSON of some other kind."""
-    from kernelyard.orchestrator.importers.files import _read, read_sources
+    from kernelyard.orchestrator.importers.files import read_if_input, read_sources
 
     if it.optional and isinstance(it.given, Path):
-        return next(iter(_read(it.given, optional=True)), None)
+        return read_if_input(it.given)
     return next(read_sources([it.given]))

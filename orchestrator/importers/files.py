@@ -1,4 +1,4 @@
-"""Finds the input files among paths, and reads each in its format."""
+"""Reads each input in its format."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -10,6 +10,7 @@ from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.graph import Graph
 from kernelyard.orchestrator.importers import builder, graph_json, mindspore
 from kernelyard.orchestrator.importers.documents import parse, read_text
+from kernelyard.orchestrator.importers.folders import candidates
 
 _DESCRIPTION_KEYS = {"op_desc", "input_desc", "output_desc"}
 _GRAPH_KEYS = {"nodes", "ops", "inputs", "outputs"}
@@ -31,18 +32,20 @@ class Source:
 def read_sources(paths: Iterable[Path | builder.Graph | Source]) -> Iterator[Source]:
     """One source for each file, in order. A folder gives its descriptions, graphs and models, sorted by path."""
     for path in paths:
-        if isinstance(path, builder.Graph | Source):
-            yield path if isinstance(path, Source) else _built_by_hand(path)
-            continue
-        if not os.path.isdir(path):  # noqa: PTH112 (unlike Path.is_dir, this does not raise)
-            yield from _read(path, optional=False)
-            continue
-        found = [
-            source for file in _candidates(path) for source in _read(file, optional=file.suffix.lower() == ".json")
-        ]
-        yield from found or [
-            Source(path, error="the folder holds no description (.info), graph (.json) or model (.onnx)")
-        ]
+        if isinstance(path, Source):
+            yield path
+        elif isinstance(path, builder.Graph):
+            yield _built_by_hand(path)
+        elif os.path.isdir(path):  # noqa: PTH112 (unlike Path.is_dir, this does not raise)
+            yield from _read_folder(path)
+        else:
+            yield read_file(path)
+
+
+def _read_folder(folder: Path) -> list[Source]:
+    read = (read_if_input(file) if file.suffix.lower() == ".json" else read_file(file) for file in candidates(folder))
+    nothing = "the folder holds no description (.info), graph (.json) or model (.onnx)"
+    return [source for source in read if source] or [Source(folder, error=nothing)]
 
 
 def _built_by_hand(graph: builder.Graph) -> Source:
@@ -52,37 +55,23 @@ def _built_by_hand(graph: builder.Graph) -> Source:
         return Source(Path(graph.name), error=str(error))
 
 
-def _candidates(folder: Path) -> list[Path]:
-    """Hidden files and folders are left out. A folder that cannot be listed is kept, so that it is reported."""
-    files: list[Path] = []
-    for parent, folders, names in os.walk(folder, onerror=lambda error: files.append(Path(error.filename))):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        files.extend(
-            [
-                Path(parent, name)
-                for name in names
-                if name.lower().endswith((".info", ".json", ".onnx"))
-                and not name.startswith(".")
-                and not name.endswith("_split.json")
-            ]
-        )
-    return sorted(file for file in files if not file.is_fifo())
+def read_file(path: Path) -> Source:
+    """A file that was named as an input."""
+    neither = "it is neither a kernel description (with `op_desc`) nor a graph (with `nodes` or `ops`)"
+    return read_if_input(path) or Source(path, error=neither)
 
 
-def _read(path: Path, optional: bool) -> list[Source]:
-    """Nothing, for an `optional` file that is JSON of some other kind."""
+def read_if_input(path: Path) -> Source | None:
+    """None for JSON of some other kind, such as a folder may hold beside its inputs."""
     if path.suffix.lower() == ".onnx":
         from kernelyard.orchestrator.importers import onnx_model  # which imports this module
 
-        return [onnx_model.read(path)]
+        return onnx_model.read(path)
     try:
         graph = _graph(parse(read_text(path)), path.stem)
     except InputError as error:
-        return [Source(path, error=str(error))]
-    if graph is None and optional:
-        return []
-    neither = "it is neither a kernel description (with `op_desc`) nor a graph (with `nodes` or `ops`)"
-    return [Source(path, graph, None if graph else neither)]
+        return Source(path, error=str(error))
+    return None if graph is None else Source(path, graph)
 
 
 def _graph(document: Any, name: str) -> Graph | None:

@@ -8,7 +8,7 @@ from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.graph import Graph, Tensor, fused_nodes
 from kernelyard.orchestrator.importers import builder, graph_json
 from kernelyard.orchestrator.importers.documents import parse, read_text
-from kernelyard.orchestrator.importers.files import Source, read_sources
+from kernelyard.orchestrator.importers.files import Source, read_file
 from kernelyard.orchestrator.importers.interface import Form, Interface
 from kernelyard.orchestrator.runtime.program import Program
 
@@ -50,7 +50,7 @@ def _read(given: Path | builder.Graph) -> tuple[Graph, Interface]:
     document = parse(read_text(given))
     if isinstance(document, dict) and "outputs" in document and "op_desc" not in document:
         return graph_json.read_with_interface(document)
-    [source] = read_sources([given])
+    source = read_file(given)
     if source.graph is None:
         raise InputError(source.error)
     return source.graph, Interface()

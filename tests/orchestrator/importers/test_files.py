@@ -1,6 +1,9 @@
 """Folders, encodings and limits."""
 
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -49,6 +52,28 @@ def test_a_folder_without_inputs_and_a_missing_file_are_errors(tmp_path):
     empty, missing = read_sources([tmp_path, tmp_path / "absent.info"])
     assert "holds no description" in empty.error
     assert "No such file" in missing.error
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root enters any folder")
+def test_a_folder_that_cannot_be_entered_fails_only_its_own_files(tmp_path):
+    for name in ("closed", "open"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "kernel.info").write_text(json.dumps(_adding(1)))
+    os.mkfifo(tmp_path / "pipe.info")
+    (tmp_path / "closed").chmod(0o400)
+    try:
+        errors = [source.error for source in read_sources([tmp_path])]
+    finally:
+        (tmp_path / "closed").chmod(0o700)
+    assert errors == ["it cannot be read: Permission denied", None]
+
+
+def test_a_warm_build_of_a_folder_imports_no_reader(tmp_path, warm_cache):
+    _read(tmp_path, _adding(1))
+    kernelyard.build(tmp_path, cache_dir=warm_cache)
+    code = "import sys, kernelyard; kernelyard.build(sys.argv[1], cache_dir=sys.argv[2]); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code, tmp_path, warm_cache], text=True).split()
+    assert not {"pydantic", "kernelyard.orchestrator.importers.files"} & {*modules}
 
 
 @pytest.mark.parametrize("document", [_adding(2), sketch(lambda g: g.Add(g.input(2), 2))], ids=["description", "graph"])
