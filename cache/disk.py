@@ -86,22 +86,23 @@ class DiskStore:
             raise DamageError(f"the size is {size!r}")
         return size
 
-    def shrink(self, limit: int) -> list[str]:
-        evicted = []
+    def shrink(self, limit: int) -> Iterator[tuple[str, bytes]]:
         oldest: list[str] = []
         while (size := self.size()) > limit:
             if oldest := oldest or self._least_recently_used():
-                self.remove(key := oldest.pop(0))
-                evicted.append(str(key))
+                yield self._take(oldest.pop(0))
             if self.size() >= size:
                 raise DamageError("the size counts rows that cannot be removed")
-        return evicted
 
-    def expire(self, seconds: float) -> list[str]:
+    def expire(self, seconds: float) -> Iterator[tuple[str, bytes]]:
         rows = self._sql(f"{_EVICTABLE} AND access_time < ?", (time.time() - seconds,)).fetchall()
         for (key,) in rows:
-            self.remove(key)
-        return [str(key) for (key,) in rows]
+            yield self._take(key)
+
+    def _take(self, key: str) -> tuple[str, bytes]:
+        value = self.get(key) or b""
+        self.remove(key)
+        return str(key), value
 
     def _least_recently_used(self) -> list[str]:
         return [key for (key,) in self._sql(f"{_EVICTABLE} ORDER BY access_time LIMIT 256")]

@@ -15,6 +15,7 @@ from kernelyard.cache.store import DamageError, Store
 VERSION = b"1"
 _CHECKSUM_BYTES = 16
 _SEQUENCES = (list, tuple)
+_NOT_KERNELS = ("library", "plan")
 _header_fields = itemgetter("name", "labels", "kind", "blob", "seconds")
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -27,6 +28,11 @@ class Entry:
     data: bytes
     blob: bytes | None = None
     seconds: float = 0.0
+
+
+def count_kernels(entries: Iterable[Entry]) -> int:
+    """How many are kernels' outcomes. Every number of entries that a user sees counts only those."""
+    return sum(entry.kind not in _NOT_KERNELS for entry in entries)
 
 
 class Located(NamedTuple):
@@ -95,6 +101,15 @@ def decode(address: str, record: bytes) -> tuple[Header, bytes] | None:
         return _checked(json.loads(header.decode())), data
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise DamageError(f"{address} has an invalid header") from error
+
+
+def holds_kernel(address: str, record: bytes) -> bool:
+    """Whether a stored record is sound, and one that `count_kernels` would count."""
+    try:
+        decoded = decode(address, record)
+    except DamageError:
+        return False
+    return decoded is not None and decoded[0].kind not in _NOT_KERNELS
 
 
 def _checked(fields: Any) -> Header:

@@ -2,9 +2,10 @@
 
 from collections.abc import Collection
 from contextlib import suppress
+from itertools import chain
 from typing import Literal, TypeAlias
 
-from kernelyard.cache.entry import keys_named, seal, unseal
+from kernelyard.cache.entry import holds_kernel, keys_named, seal, unseal
 from kernelyard.cache.key import ENTRIES, Key, name_prefix
 from kernelyard.cache.memory import MEMORY
 from kernelyard.cache.store import PINNED, DamageError, Store
@@ -16,12 +17,12 @@ _MARK_LENGTH = 12
 
 
 def evict(store: Store, size_limit: int, max_age: float | None) -> int:
-    """Remove what has been unused for `max_age` seconds, then the least recently used, and count the entries."""
-    removed = [*(store.expire(max_age) if max_age is not None else ()), *store.shrink(size_limit)]
-    entries = [address for address in removed if address.startswith(ENTRIES)]
+    """Remove what has been unused for `max_age` seconds, then the least recently used, and count the kernels."""
+    removed = chain(store.expire(max_age) if max_age is not None else (), store.shrink(size_limit))
+    entries = {address: holds_kernel(address, record) for address, record in removed if address.startswith(ENTRIES)}
     MEMORY.forget(store.identity, entries)
     note_gone(store, entries, "evicted")
-    return len(entries)
+    return sum(entries.values())
 
 
 def note_gone(store: Store, addresses: Collection[str], cause: Cause) -> None:

@@ -22,7 +22,7 @@ _OF_BUILDS = {
 }
 _OF_THE_CACHE = {
     "damaged": ("damaged", "Entries, counter records and databases found unusable."),
-    "evicted": ("evicted", "Entries removed to meet the limits."),
+    "evicted": ("evicted", "Kernels' entries removed to meet the limits."),
     "shared_hits": ("shared_hits", "Entries fetched from the shared tier."),
     "shared_faults": ("shared_faults", "Builds that could not use the shared tier."),
     "unsigned": ("unsigned", "Shared entries ignored for lack of a signature."),

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from kernelyard.cache import records
 from kernelyard.cache.counters import read_counters, write_counters
 from kernelyard.cache.disk import transaction
-from kernelyard.cache.entry import decode
+from kernelyard.cache.entry import holds_kernel
 from kernelyard.cache.key import ENTRIES
 from kernelyard.cache.records import Build, History, Use
 from kernelyard.cache.store import DamageError
@@ -19,7 +19,6 @@ from kernelyard.cache.store import DamageError
 logger = logging.getLogger("kernelyard.cache")
 
 _TIERS = ("memory", "disk", "shared", "peer")
-_NOT_KERNELS = ("library", "plan")
 _MOST_LISTED = 10
 
 
@@ -119,7 +118,7 @@ def read_snapshot(directory: Path, *, zero: bool = False) -> Snapshot:
                 raise
             logger.warning("Cannot read the cache in %s: %s", directory, error)
         return Snapshot({}, History({}))
-    return Snapshot(counters, History(rows), _count_kernels(entries), size)
+    return Snapshot(counters, History(rows), sum(holds_kernel(*row) for row in entries), size)
 
 
 def summarise(snapshot: Snapshot, since: float | None = None) -> Stats:
@@ -175,14 +174,3 @@ def _listed(uses: list[Use]) -> list[KernelStats]:
 
 def _iso(moment: float) -> str:
     return datetime.fromtimestamp(moment, UTC).isoformat(timespec="microseconds")
-
-
-def _count_kernels(entries: Iterable[tuple[str, bytes]]) -> int:
-    count = 0
-    for address, record in entries:
-        try:
-            decoded = decode(address, record)
-        except DamageError:
-            continue
-        count += decoded is not None and decoded[0].kind not in _NOT_KERNELS
-    return count

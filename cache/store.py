@@ -44,8 +44,8 @@ class Store(Protocol):
     def size(self) -> int:
         """The bytes held."""
 
-    def expire(self, seconds: float) -> list[str]:
-        """Evict the values that have been unused for so long, and give their keys."""
+    def expire(self, seconds: float) -> Iterator[tuple[str, bytes]]:
+        """Evict the values that have been unused for so long, one for each key and value that is drawn."""
 
-    def shrink(self, limit: int) -> list[str]:
-        """Evict the least recently used values until the size is within the limit, and give their keys."""
+    def shrink(self, limit: int) -> Iterator[tuple[str, bytes]]:
+        """Evict the least recently used values until the size is within the limit, in the manner of `expire`."""

@@ -11,11 +11,11 @@ from typing import NamedTuple, TypeVar
 
 from kernelyard.cache import disk
 from kernelyard.cache.counters import add_counters
-from kernelyard.cache.entry import Entry, encode, locate, read_at, write
+from kernelyard.cache.entry import Entry, count_kernels, encode, locate, read_at, write
 from kernelyard.cache.eviction import evict, note_gone
 from kernelyard.cache.key import ENTRIES, Key
 from kernelyard.cache.memory import MEMORY
-from kernelyard.cache.parcel import BLOBS, FOLDER, Files, UnsignedError, complete, pack, unpack
+from kernelyard.cache.parcel import BLOBS, FOLDER, Files, UnsignedError, complete, entry_path, pack, unpack
 from kernelyard.cache.sharing import Sharing
 from kernelyard.cache.store import DamageError, Store
 
@@ -29,14 +29,14 @@ _BAD_ARCHIVE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueErr
 
 
 class Tally(NamedTuple):
-    """How many entries were sound, and how many were not."""
+    """How many kernels' entries were sound, and how many entries were not. A damaged one's kind is unknown."""
 
     sound: int = 0
     unusable: int = 0
 
 
 def prune(directory: Path, size_limit: int, max_age: float | None) -> int:
-    """Apply the limits now, and say how many entries went."""
+    """Apply the limits now, and say how many kernels' entries went."""
 
     def apply(store: Store) -> int:
         add_counters(store, {"evicted": (count := evict(store, size_limit, max_age))})
@@ -80,7 +80,7 @@ def check(directory: Path) -> Tally:
         with disk.transaction(directory) as store:
             store.verify()
         for entries, damaged in _contents(directory):
-            sound, unusable = sound + len(entries), unusable + len(damaged)
+            sound, unusable = sound + count_kernels(entries.values()), unusable + len(damaged)
             if damaged:
                 with disk.transaction(directory) as store:
                     for address in damaged:
@@ -110,7 +110,8 @@ def export_to(directory: Path, file: Path, secret: bytes | None) -> Tally:
                     if path not in written:
                         written.add(path)
                         archive.writestr(path, content)
-                sound, unusable = sound + len(files), unusable + len(damaged)
+                sound += count_kernels(entry for key, entry in entries.items() if entry_path(key) in files)
+                unusable += len(damaged)
         scratch.replace(file)
     except DamageError as error:
         raise OSError(f"the database is damaged ({error}); `kernelyard cache check` replaces it") from None
@@ -125,12 +126,14 @@ def import_from(directory: Path, file: Path, secret: bytes | None) -> Tally:
         archive = zipfile.ZipFile(file)
     except _BAD_ARCHIVE as error:
         raise OSError(f"{file} is not an exported cache: {error}") from None
-    sound = 0
+    sound = added = 0
     with archive:
         paths = [path for path in archive.namelist() if not path.startswith(BLOBS) and path[-1:] != "/"]
         for start in range(0, len(paths), _CHUNK):
-            sound += _add(directory, _unpacked(archive, set(paths[start : start + _CHUNK]), secret))
-    return Tally(sound, len(paths) - sound)
+            entries = _unpacked(archive, set(paths[start : start + _CHUNK]), secret)
+            _add(directory, entries)
+            sound, added = sound + count_kernels(entries.values()), added + len(entries)
+    return Tally(sound, len(paths) - added)
 
 
 def _unpacked(archive: zipfile.ZipFile, paths: set[str], secret: bytes | None) -> dict[Key, Entry]:
@@ -154,13 +157,12 @@ def _members(archive: zipfile.ZipFile, paths: set[str]) -> Files:
     return files
 
 
-def _add(directory: Path, entries: dict[Key, Entry]) -> int:
+def _add(directory: Path, entries: dict[Key, Entry]) -> None:
     def put(store: Store) -> None:
         MEMORY.forget(store.identity, (key.address for key in entries))
         write(store, encode(locate(entries)))
 
     _mending(directory, put)
-    return len(entries)
 
 
 def _contents(directory: Path) -> Iterator[tuple[dict[Key, Entry], list[str]]]:

@@ -8,7 +8,7 @@ from compilers import Workshop
 
 import kernelyard
 from kernelyard.cache.disk import DATABASE, transaction
-from kernelyard.cache.entry import seal
+from kernelyard.cache.entry import holds_kernel, seal
 from kernelyard.cache.key import ENTRIES
 
 
@@ -16,9 +16,9 @@ def test_check_removes_what_is_damaged(shop: Workshop) -> None:
     paths = shop.many(range(3))
     shop.build(paths, direct=False)
     with transaction(shop.cache) as store:
-        store.put(store.keys(ENTRIES)[0], b"rubbish")
-    assert shop.run("cache", "check")[0] == "3 sound, 1 damaged and removed\n"
-    assert shop.run("cache", "check")[0] == "3 sound, 0 damaged and removed\n"
+        store.put(next(address for address, row in store.scan(ENTRIES) if holds_kernel(address, row)), b"rubbish")
+    assert shop.run("cache", "check")[0] == "2 sound, 1 damaged and removed\n"
+    assert shop.run("cache", "check")[0] == "2 sound, 0 damaged and removed\n"
     assert kernelyard.stats().damaged == 1
 
     (shop.cache / DATABASE).write_bytes(b"rubbish" * 1000)
@@ -34,7 +34,7 @@ def test_prune_takes_the_least_recently_used_and_clear_takes_all(shop: Workshop)
         shop.build([path], direct=False)
     assert shop.run("cache", "prune", "--cache-size", kernelyard.stats().bytes - 1)[0] == "1 evicted\n"
     assert shop.build([first], direct=False).hits == 1
-    assert shop.run("cache", "prune", "--cache-days", 0)[0] == "2 evicted\n"
+    assert shop.run("cache", "prune", "--cache-days", 0)[0] == "1 evicted\n"
 
     shop.build([first])
     (shop.cache / "notes").write_text("mine")
@@ -49,15 +49,29 @@ def test_an_export_can_be_imported_or_unpacked_as_a_shared_tier(shop: Workshop) 
     paths, secret = shop.many(range(3)), "sixteen characters"
     shop.build(paths, direct=False)
     signing, other = ({"KERNELYARD_SHARED_SECRET": it} for it in (secret, secret[::-1]))
-    assert shop.run("cache", "export", "out.zip", env=signing)[0].startswith("4 exported, 0 ")
+    assert shop.run("cache", "export", "out.zip", env=signing)[0].startswith("3 exported, 0 ")
     words = ("cache", "import", "out.zip", "--cache-dir", "new")
     assert shop.run(*words, env=other, status=1)[0].startswith("0 imported, 4 ")
-    assert shop.run(*words, env=signing)[0].startswith("4 imported, 0 ")
+    assert shop.run(*words, env=signing)[0].startswith("3 imported, 0 ")
     assert shop.build(paths, cache_dir=shop.folder / "new").hits == 3
 
     with zipfile.ZipFile(shop.folder / "out.zip") as archive:
         archive.extractall(shared := shop.folder / "shared")
     assert shop.build(paths, cache_dir=shop.folder / "third", shared=shared, shared_secret=secret).hits == 3
+
+
+def test_every_tally_agrees_with_the_entries_of_stats(shop: Workshop) -> None:
+    paths = shop.many(range(3))
+    shop.build(paths)
+    with transaction(shop.cache) as store:
+        held = len(store.keys(ENTRIES))
+    assert held > kernelyard.stats().entries == 3
+    assert shop.run("cache", "check")[0].startswith("3 sound, 0 ")
+    assert shop.run("cache", "export", "out.zip")[0].startswith("3 exported, 0 ")
+    assert shop.run("cache", "prune", "--cache-size", 0)[0] == "3 evicted\n"
+    assert shop.run("cache", "import", "out.zip")[0].startswith("3 imported, 0 ")
+    assert shop.build(paths, cache_size=0).hits == 3
+    assert (kernelyard.stats().entries, kernelyard.stats().evicted) == (0, 6)
 
 
 def test_an_export_replaces_only_a_plain_file(shop: Workshop) -> None:
