@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
+MOST_DEVICES = 64
+
 _PREFIX = "KERNELYARD_"
 _NEVER_SHOWN = ("shared_secret", "shared_options")
 _PATHS = ("cache_dir", "dump", "trace")

@@ -9,6 +9,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PositiveInt, SecretStr, TypeAdapter
 from pydantic import ValidationError as Invalid
 
+from kernelyard.orchestrator.config import MOST_DEVICES
+
 
 def _words(stated: object) -> object:
     return stated.replace(",", " ").split() if isinstance(stated, str) else stated
@@ -17,7 +19,7 @@ def _words(stated: object) -> object:
 def _shares(stated: object) -> object:
     words = _words(stated)
     count = int(words[0]) if isinstance(words, list) and len(words) == 1 and str(words[0]).isdecimal() else words
-    return (1,) * min(count, 65) if type(count) is int else words
+    return (1,) * min(count, MOST_DEVICES + 1) if type(count) is int else words
 
 
 _SECONDS = Annotated[float, Field(gt=0, le=10**6)]
@@ -40,7 +42,7 @@ _RULES: dict[str, Any] = {
     "enable_ops": _NAMES,
     "disable_ops": _NAMES,
     "enable_ops_only": _NAMES,
-    "devices": Annotated[tuple[_SHARE, ...], Field(min_length=1, max_length=64), BeforeValidator(_shares)],
+    "devices": Annotated[tuple[_SHARE, ...], Field(min_length=1, max_length=MOST_DEVICES), BeforeValidator(_shares)],
     "dump": Path,
     "trace": Path,
 }

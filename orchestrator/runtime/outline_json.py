@@ -12,6 +12,7 @@ from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.ops import PRIMITIVES
 from kernelyard.backends.ir.sizes import FUNCTIONS, Dynamic, Size, Symbol
 from kernelyard.backends.loops import kernel
+from kernelyard.orchestrator.config import MOST_DEVICES
 from kernelyard.orchestrator.runtime.outline import Outline, flat_nests
 
 T = TypeVar("T")
@@ -97,6 +98,16 @@ def _below(count: int, numbers: Iterable[Any]) -> tuple[int, ...]:
     return tuple(numbers)
 
 
+def _shares(stated: Any) -> tuple[int, ...]:
+    """A plan for one device has none."""
+    shares = _below(2**31, stated)
+    if len(shares) > MOST_DEVICES:
+        raise ValueError(f"the plan has shares for {len(shares)} devices; the limit is {MOST_DEVICES}")
+    if 0 in shares:
+        raise ValueError(f"device {shares.index(0)} has a share of 0; each needs 1 or more")
+    return shares
+
+
 class _Reader:
     def __init__(self, document: Any, fetch: Fetch) -> None:
         self._document, self._fetch = document, fetch
@@ -118,7 +129,7 @@ class _Reader:
             placeholders=frozenset(_below(len(document["outputs"]), document["placeholders"])),
             launches=tuple(map(self._launch, document["launches"])),
             copies=tuple(self._copy(*copy) for copy in document["copies"]),
-            shares=_below(2**31, document["shares"]),
+            shares=_shares(document["shares"]),
             checks=tuple(map(self._check, document["checks"])),
         )
         if unknown := self._names - {str(size) for x in (*outline.inputs, *outline.constants) for size in x.shape}:

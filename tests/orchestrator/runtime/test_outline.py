@@ -101,3 +101,13 @@ def test_a_damaged_document_is_refused(damage):
     damage(document)
     with pytest.raises(outline_json.MALFORMED):
         _restored(document)
+
+
+def test_shares_are_those_that_the_devices_option_allows():
+    graph = graph_of(_layers)
+    document = _stored(outline_of(graph, _steps(graph), True))
+    for shares in ([], [100, 1], [1] * 64):
+        assert _restored(document | {"shares": shares}).shares == tuple(shares)
+    for shares, words in (([3, 0], "device 1 has a share of 0"), ([1] * 65, "65 devices; the limit is 64")):
+        with pytest.raises(ValueError, match=words):
+            _restored(document | {"shares": shares})
