@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, PositiveInt, TypeAdapter
@@ -11,6 +10,7 @@ from pydantic import BaseModel, PositiveInt, TypeAdapter
 from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.graph import Graph
 from kernelyard.backends.loops.lower import lower
+from kernelyard.orchestrator.akg import DUMP_FILE
 from kernelyard.orchestrator.akg.pieces import Description, mode, split_description
 from kernelyard.orchestrator.exporters import description as descriptions
 from kernelyard.orchestrator.exporters.drawing import as_text
@@ -23,7 +23,6 @@ from kernelyard.orchestrator.vocabulary.expanders import is_expanded
 
 logger = logging.getLogger("kernelyard.akg")
 
-DUMP_FILE = Path("graph_kernel_dump", "graph_kernel_split_mode.txt")
 _OUR_OWN = {"Window", "Position", "SegmentSum"}
 
 

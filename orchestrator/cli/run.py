@@ -21,8 +21,6 @@ from kernelyard.backends.ir.meanings import Array
 from kernelyard.orchestrator.atomic import replacing, writable
 from kernelyard.orchestrator.build.pipeline import build_paths
 from kernelyard.orchestrator.build.result import BuildError
-from kernelyard.orchestrator.bundles.container import is_bundle
-from kernelyard.orchestrator.bundles.read import read_bundle
 from kernelyard.orchestrator.cli.flags import BUILD_FLAGS, Json, with_options
 from kernelyard.orchestrator.cli.terminal import printable, progress_bar
 from kernelyard.orchestrator.config import Options
@@ -83,6 +81,9 @@ def _timed(program: Program, arguments: Sequence[Array]) -> float:
 
 
 def _programs(model: Path, target: str | None, options: Options) -> Sequence[Program]:
+    from kernelyard.orchestrator.bundles.container import is_bundle
+    from kernelyard.orchestrator.bundles.read import read_bundle
+
     if is_bundle(model):
         return read_bundle(model, target, options.threads).programs
     with progress_bar("building") as progress:

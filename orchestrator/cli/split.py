@@ -7,10 +7,9 @@ from typing import Annotated
 import typer
 
 from kernelyard.backends.errors import InputError
-from kernelyard.orchestrator.akg import protocol
+from kernelyard.orchestrator.akg import DUMP_FILE
 from kernelyard.orchestrator.cli.flags import with_options
 from kernelyard.orchestrator.config import Options
-from kernelyard.orchestrator.importers.documents import read_text
 
 
 @with_options()
@@ -31,9 +30,12 @@ def split(
     reduce_fuse_depth: Annotated[
         int, typer.Option(metavar="N", help="The most ops before a reduction; -1 for any.")
     ] = -1,
-    dump_as_text: Annotated[bool, typer.Option("--dump-as-text", help=f"Append to {protocol.DUMP_FILE}.")] = False,
+    dump_as_text: Annotated[bool, typer.Option("--dump-as-text", help=f"Append to {DUMP_FILE}.")] = False,
 ) -> None:
     """Split a description by the cost model, and print its pieces as MindSpore's splitter would."""
+    from kernelyard.orchestrator.akg import protocol
+    from kernelyard.orchestrator.importers.documents import read_text
+
     flags = protocol.Flags(
         composite_op_limit_size=composite_op_limit_size,
         enable_stitch_fusion=enable_stitch_fusion,

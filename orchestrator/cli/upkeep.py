@@ -1,4 +1,4 @@
-"""The `kernelyard cache` commands."""
+"""The `kernelyard cache` commands. Each imports its own code, to spare `build`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,10 +6,8 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from pydantic import ByteSize, TypeAdapter
 
 from kernelyard.backends.errors import SetupError, UsageError
-from kernelyard.cache import upkeep
 from kernelyard.cache.store import DamageError
 from kernelyard.orchestrator.cli.flags import with_options
 from kernelyard.orchestrator.cli.terminal import printable
@@ -18,6 +16,15 @@ from kernelyard.orchestrator.config import Options
 app = typer.Typer(help="Look after the cache.", no_args_is_help=True, rich_markup_mode=None)
 
 Archive = Annotated[Path, typer.Argument(metavar="FILE", help="A zip archive.")]
+
+
+def _size(text: str) -> int:
+    from kernelyard.orchestrator.option_rules import converted
+
+    try:
+        return int(converted("cache_size", int, text))
+    except ValueError as error:
+        raise typer.BadParameter(f"{error}; give a size such as 500MB or 20GiB") from None
 
 
 @contextmanager
@@ -34,6 +41,8 @@ def _attempt(verb: str, options: Options) -> Iterator[Path]:
 @with_options()
 def check(options: Options) -> None:
     """Read every entry, and remove the damaged."""
+    from kernelyard.cache import upkeep
+
     with _attempt("check", options) as directory:
         tally = upkeep.check(directory)
     print(f"{tally.sound} sound, {tally.unusable} damaged and removed")
@@ -43,6 +52,8 @@ def check(options: Options) -> None:
 @with_options("cache_size", "cache_days")
 def prune(options: Options) -> None:
     """Evict, least recently used first, until the limits on size and age hold."""
+    from kernelyard.cache import upkeep
+
     with _attempt("prune", options) as directory:
         print(f"{upkeep.prune(directory, options.cache_size, options.max_age)} evicted")
 
@@ -51,13 +62,12 @@ def prune(options: Options) -> None:
 @with_options("shared")
 def prune_shared(
     options: Options,
-    size: Annotated[
-        int | None,
-        typer.Option("--size", metavar="SIZE", parser=TypeAdapter(ByteSize).validate_python, help="To keep."),
-    ] = None,
+    size: Annotated[int | None, typer.Option("--size", metavar="SIZE", parser=_size, help="To keep.")] = None,
     days: Annotated[float | None, typer.Option(min=0, help="Delete what was written longer ago.")] = None,
 ) -> None:
     """Delete the shared tier's oldest files until these limits hold."""
+    from kernelyard.cache import upkeep
+
     if not options.sharing or (size is None and days is None):
         raise UsageError("prune-shared needs a shared tier, and --size or --days")
     if options.read_only or options.shared_read_only:
@@ -72,6 +82,8 @@ def prune_shared(
 @with_options()
 def clear(options: Options) -> None:
     """Remove every entry, and the statistics."""
+    from kernelyard.cache import upkeep
+
     with _attempt("clear", options) as directory:
         upkeep.clear(directory)
     print(printable(f"cleared {directory}"))
@@ -81,6 +93,8 @@ def clear(options: Options) -> None:
 @with_options()
 def export(options: Options, file: Archive) -> None:
     """Write the entries to an archive, signed if a secret is set."""
+    from kernelyard.cache import upkeep
+
     with _attempt("export", options) as directory:
         tally = upkeep.export_to(directory, file, options.secret)
     print(f"{tally.sound} exported, {tally.unusable} damaged and left out")
@@ -90,6 +104,8 @@ def export(options: Options, file: Archive) -> None:
 @with_options()
 def import_(options: Options, file: Archive) -> None:
     """Add an archive's entries; if a secret is set, only those signed with it."""
+    from kernelyard.cache import upkeep
+
     with _attempt("import into", options) as directory:
         tally = upkeep.import_from(directory, file, options.secret)
     print(f"{tally.sound} imported, {tally.unusable} damaged, unsigned or foreign and left out")

@@ -88,3 +88,13 @@ def test_a_flag_beats_a_variable_which_beats_the_file(shop: Workshop) -> None:
     shop.run(*words, env=allowed | {"KERNELYARD_CACHE_DIR": "variable"})
     shop.run(*words, "--cache-dir", "flag", "--fail-on-miss", env=allowed, status=1)
     assert sorted(path.parts[-3] for path in shop.folder.glob("*/*/cache.db")) == ["file", "flag", "variable"]
+
+
+def test_a_warm_build_imports_no_other_command(shop: Workshop) -> None:
+    paths = shop.inputs(chain("Tanh"))
+    shop.build(paths)
+    _, said = shop.run("build", *paths, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {part for line in said.splitlines() for part in line.rpartition("|")[2].strip().split(".")}
+    assert "numpy" in imported
+    # Recent releases of typer import pydantic themselves, so our own users of it are named instead.
+    assert not imported & {"validation", "option_rules", "vocabulary", "passes", "bundles", "parcel", "ray", "torch"}
