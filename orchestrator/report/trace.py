@@ -1,6 +1,7 @@
 """A build's timeline in Chrome's trace format, which Perfetto opens."""
 
 import json
+import logging
 import os
 import time
 from collections import Counter
@@ -16,6 +17,8 @@ from kernelyard.cache import Cache
 from kernelyard.cache.division import Division
 from kernelyard.orchestrator.build.result import Summary
 from kernelyard.orchestrator.build.timeline import DRIVER, Timeline
+
+logger = logging.getLogger("kernelyard.report")
 
 Event: TypeAlias = dict[str, Any]
 
@@ -62,8 +65,12 @@ class Trace:
             "otherData": {"version": _VERSION, "key": key, "summary": summary},
         }
         with self._writing():
-            if self._is_an_input():
+            if self._is_an_input() and self._holds_something_else():
                 raise OSError("it is one of the inputs")
+            if self._summary is None and self._holds_something_else():
+                # The inputs are not known yet, and an error here would hide why the build stopped.
+                logger.warning("the trace is not written, since %s is no trace and may be an input", self._path)
+                return
             self._path.write_text(json.dumps(document) + "\n")
 
     def _looked_up(self) -> Iterator[Event]:
@@ -116,12 +123,15 @@ class Trace:
             yield {"name": "thread_sort_index", **common, "tid": thread, "args": {"sort_index": thread}}
 
     def _is_an_input(self) -> bool:
-        """As in `build --trace *.json`. An earlier trace that lay in a folder of inputs may be replaced."""
-        own = self._path.resolve()
-        if not own.is_file() or all(Path(os.path.realpath(path)) != own for path, _ in self._inputs):
+        """As in `build --trace *.json`."""
+        return os.path.realpath(self._path) in (os.path.realpath(path) for path, _ in self._inputs)
+
+    def _holds_something_else(self) -> bool:
+        """An earlier trace may be replaced, even if it lay in a folder of inputs."""
+        if not self._path.is_file():
             return False
-        with own.open("rb") as file:
-            return file.read(len(_OPENING)) != _OPENING
+        with self._path.open("rb") as file:
+            return file.read(len(_OPENING)) not in (_OPENING, b"")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

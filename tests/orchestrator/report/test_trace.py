@@ -86,3 +86,13 @@ def test_a_build_that_stops_leaves_its_trace(shop):
     trace = json.loads((shop.folder / "trace").read_text())
     assert events(trace, "miss")
     assert trace["otherData"]["summary"] is None
+
+
+def test_a_build_that_stops_replaces_no_input_with_its_trace(shop, caplog):
+    shop.hook("echo 'error: broken'; exit 1")
+    [path] = shop.many([0])
+    before = path.read_bytes()
+    with pytest.raises(kernelyard.KernelyardError, match="broken"):
+        kernelyard.build(path, trace=path)
+    assert path.read_bytes() == before
+    assert "the trace is not written" in caplog.text
