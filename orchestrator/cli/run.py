@@ -1,6 +1,7 @@
 """`kernelyard run`: a model or a bundle on the arrays of an .npz file."""
 
 import json
+import os
 import re
 import statistics
 import time
@@ -48,8 +49,8 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a model or a bundle, and time it."""
-    if output:
-        writable(output)
+    if output and writable(output) in [Path(os.path.realpath(it)) for it in (model, inputs) if it]:
+        raise UsageError(f"the results would replace {output}, which they are computed from; name another file")
     arrays = _read_arrays(inputs) if inputs else {}
     start = time.perf_counter()
     chosen = _choose(model, _programs(model, target, options), program)

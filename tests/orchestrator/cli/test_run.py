@@ -77,3 +77,10 @@ def test_mistakes_are_named(command):
         ("build add.json --target cpu,cpu:z80", 2, "no target 'cpu:z80'"),
     ]:
         assert message in command(words, status)
+
+
+@pytest.mark.parametrize("name", ["add.json", "in.npz"])
+def test_results_replace_neither_the_model_nor_its_inputs(command, tmp_path, name):
+    before = (tmp_path / name).read_bytes()
+    assert "would replace" in command(f"run add.json --inputs in.npz -o ../{tmp_path.name}/{name}", 2)
+    assert (tmp_path / name).read_bytes() == before
