@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,12 +20,15 @@ def writable(path: Path) -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file, which takes the path's place if the block ends well. Whoever has the old one mapped keeps it."""
+    """A new file, which takes the path's place and permissions if the block ends well. A mapped old one lives on."""
     real = writable(path)
     scratch = real.with_name(f".kernelyard-{os.urandom(8).hex()}")
     try:
         with scratch.open("xb") as file:
             try:
+                # There may be no old file, and some file systems have no permissions.
+                with suppress(OSError):
+                    os.fchmod(file.fileno(), real.stat().st_mode & 0o777)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())

@@ -84,3 +84,11 @@ def test_results_replace_neither_the_model_nor_its_inputs(command, tmp_path, nam
     before = (tmp_path / name).read_bytes()
     assert "would replace" in command(f"run add.json --inputs in.npz -o ../{tmp_path.name}/{name}", 2)
     assert (tmp_path / name).read_bytes() == before
+
+
+def test_a_private_file_stays_private_when_it_is_replaced(command, tmp_path):
+    for name, words in (("add.kyb", "build add.json"), ("out.npz", "run add.kyb --inputs in.npz")):
+        (file := tmp_path / name).touch(0o600)
+        command(f"{words} -o {name}")
+        assert file.stat().st_size
+        assert file.stat().st_mode & 0o777 == 0o600
