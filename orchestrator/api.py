@@ -7,10 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernelyard.backends.errors import UsageError
 from kernelyard.orchestrator.build.result import BuildError, BuildResult
 from kernelyard.orchestrator.build.several import build_targets
-from kernelyard.orchestrator.config import StrPath, load_options
+from kernelyard.orchestrator.config import StrPath, as_path, load_options
 
 if TYPE_CHECKING:
     from kernelyard.orchestrator.importers.builder import Graph
@@ -31,18 +30,17 @@ def build(
     `output` names a bundle to write, for which `target` may list several targets, with commas between them.
     """
     chosen = load_options(target=target, cache_dir=cache_dir, executor=executor, **options)
-    inputs = paths if isinstance(paths, Iterable) and not isinstance(paths, str | os.PathLike) else [paths]
-    result = build_targets(list(map(_input, inputs)), chosen, None if output is None else Path(output))
+    inputs = paths if isinstance(paths, Iterable) and not isinstance(paths, str | bytes | os.PathLike) else [paths]
+    result = build_targets(list(map(_input, inputs)), chosen, None if output is None else as_path(output))
     if result.summary.errors:
         raise BuildError(result)
     return result
 
 
 def _input(given: object) -> Path | Graph:
-    if isinstance(given, str | os.PathLike):
-        return given if isinstance(given, Path) else Path(given)
-    from kernelyard.orchestrator.importers.builder import Graph
+    if not isinstance(given, str | os.PathLike):
+        from kernelyard.orchestrator.importers.builder import Graph
 
-    if not isinstance(given, Graph):
-        raise UsageError(f"an input is a path or a Graph, not {given!r:.60}")
-    return given
+        if isinstance(given, Graph):
+            return given
+    return as_path(given, "a Graph or a path")

@@ -21,8 +21,19 @@ _NEVER_SHOWN = ("shared_secret", "shared_options")
 _PATHS = ("cache_dir", "dump", "trace")
 
 
+def as_path(given: object, expected: str = "a path") -> Path:
+    """A caller's argument as a path that the system can be given."""
+    text = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(text, str) or "\0" in text:
+        raise UsageError(f"expected {expected}, not {given!r:.60}")
+    return given if isinstance(given, Path) else Path(text)
+
+
 def _default_cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kernelyard").expanduser()
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kernelyard").expanduser()
+    except RuntimeError:
+        raise UsageError(f"there is no home folder for the cache; give --cache-dir or set {_PREFIX}CACHE_DIR") from None
 
 
 @dataclass(frozen=True)
@@ -96,9 +107,10 @@ _AS_GIVEN: dict[str, Callable[[Any], bool]] = {
 def load_options(config: StrPath | None = None, **given: Any) -> Options:
     """The options in force. A keyword that is None counts as not given."""
     config = config or os.environ.get(f"{_PREFIX}CONFIG")
+    settings = _read(as_path(config, "the path of a configuration")) if config else {}
     variables = {name: f"{_PREFIX}{name.upper()}" for name in OPTIONS}
     layers = [
-        *([(name, value, f"{name} in {config}") for name, value in _read(Path(config)).items()] if config else []),
+        *((name, value, f"{name} in {config}") for name, value in settings.items()),
         ("ray_address", os.environ.get("RAY_ADDRESS") or None, "RAY_ADDRESS"),
         *((name, os.environ.get(variable) or None, variable) for name, variable in variables.items()),
         *((name, value, f"the option {name}") for name, value in given.items()),
@@ -115,10 +127,12 @@ def _accepted(name: str, value: Any, source: str) -> Any:
 
         try:
             value = converted(name, OPTIONS[name], value)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise UsageError(f"{source} cannot be {'that' if name in _NEVER_SHOWN else repr(value)}: {error}") from None
+    if name not in _PATHS:
+        return value
     # Path.expanduser raises for an unknown user.
-    return Path(os.path.expanduser(value)) if name in _PATHS else value  # noqa: PTH111
+    return Path(os.path.expanduser(as_path(value, f"a path for {source}")))  # noqa: PTH111
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -128,7 +142,7 @@ def _read(path: Path) -> dict[str, Any]:
 
     try:
         settings = tomllib.loads(read_text(path))
-    except (InputError, tomllib.TOMLDecodeError) as error:
+    except (InputError, ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not a configuration that can be used: {error}") from None
     for name in (*_PATHS, "shared"):
         if isinstance(folder := settings.get(name), str) and folder[:1] not in ("", "~") and "://" not in folder:

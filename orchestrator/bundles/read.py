@@ -12,7 +12,7 @@ from kernelyard.backends.errors import InputError, SetupError, UsageError
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.orchestrator.bundles import container, weights
 from kernelyard.orchestrator.bundles.targets import Target
-from kernelyard.orchestrator.config import StrPath, load_options
+from kernelyard.orchestrator.config import StrPath, as_path, load_options
 from kernelyard.orchestrator.runtime import outline_json
 from kernelyard.orchestrator.runtime.outline import Outline
 from kernelyard.orchestrator.runtime.outline_json import exactly
@@ -31,7 +31,9 @@ def load(path: StrPath, target: str | None = None, *, threads: int | None = None
 
     A bundle is native code: load only those that you trust.
     """
-    return read_bundle(Path(path), target, load_options(threads=threads).threads)
+    if not isinstance(target, str | None):
+        raise UsageError(f"a target is a string, not {target!r:.60}")
+    return read_bundle(as_path(path), target, load_options(threads=threads).threads)
 
 
 def read_bundle(source: Path | bytes, target: str | None, threads: int) -> Bundle:

@@ -1,6 +1,7 @@
 """Where options come from."""
 
 import os
+import pwd
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import pytest
 
+import kernelyard
 from kernelyard.backends.errors import UsageError
 from kernelyard.orchestrator.config import OPTIONS, Options, load_options
 
@@ -45,6 +47,37 @@ def test_secrets_are_never_shown(name: str) -> None:
         load_options(**{name: "hunter2"})
     options = load_options(shared_secret="hunter2" * 3, shared_options={"secret": "hunter2"})
     assert "hunter2" not in f"{raised.value} {options!r}"
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["a = " + "[" * 5000, "jobs = " + "9" * 5000, 'cache_dir = "\\u0000"', f"shared_options = '{'[' * 50_000}'"],
+    ids=["deep", "long number", "null", "deep JSON"],
+)
+def test_a_file_that_cannot_be_used_is_named(tmp_path: Path, text: str) -> None:
+    (tmp_path / "options.toml").write_text(text)
+    with pytest.raises(UsageError, match=r"options\.toml"):
+        load_options(tmp_path / "options.toml")
+
+
+@pytest.mark.parametrize("wrong", [5, b"graph.json", "a\0b"])
+def test_what_is_no_path_is_refused(wrong: Any) -> None:
+    session = kernelyard.Session()
+    calls = (load_options, kernelyard.build, lambda it: kernelyard.build([], output=it), kernelyard.load, session.save)
+    for call in calls:
+        with pytest.raises(UsageError, match=r"expected .*path"):
+            call(wrong)
+    with pytest.raises(UsageError, match="a target is a string"):
+        kernelyard.load("model.kyb", 90)
+
+
+def test_a_user_without_a_home_is_asked_for_a_cache(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    with pytest.raises(UsageError, match="--cache-dir"):
+        load_options()
+    assert load_options(cache_dir=tmp_path).cache_dir == tmp_path
 
 
 def test_jobs_and_threads_keep_to_the_cores_allowed() -> None:

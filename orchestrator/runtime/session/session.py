@@ -1,10 +1,8 @@
 """The public face of a session."""
 
-import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kernelyard.backends import registry
@@ -14,7 +12,7 @@ from kernelyard.backends.ir.meanings import Array
 from kernelyard.orchestrator.build.pipeline import build_paths
 from kernelyard.orchestrator.build.result import BuildError
 from kernelyard.orchestrator.bundles.write import write_bundle
-from kernelyard.orchestrator.config import StrPath, load_options
+from kernelyard.orchestrator.config import StrPath, as_path, load_options
 from kernelyard.orchestrator.exporters.drawing import as_dot
 from kernelyard.orchestrator.front import fused_sources
 from kernelyard.orchestrator.importers.builder import Graph
@@ -47,7 +45,7 @@ class Session:
         """Build a `Graph`, graph file, description or ONNX model as a phase, in place of any of that name."""
         if not isinstance(phase, str):
             raise UsageError(f"a phase's name is a string, not {phase!r:.60}")
-        source, interface = read_phase(graph if isinstance(graph, Graph) else _path(graph, "a Graph or a path"))
+        source, interface = read_phase(graph if isinstance(graph, Graph) else as_path(graph, "a Graph or a path"))
         assert source.graph
         computed, outputs = without_copies(source.graph)
         built = Phase(
@@ -96,12 +94,12 @@ class Session:
     def save(self, path: StrPath) -> None:
         """Write every parameter to a safetensors file. The old file stays whole until the new one is on the disk."""
         with self._state.lock:
-            checkpoint.write(_path(path), self._state.arrays(self._state.names()))
+            checkpoint.write(as_path(path), self._state.arrays(self._state.names()))
 
     def restore(self, path: StrPath, *, strict: bool = True) -> None:
         """Set the parameters from a safetensors file, or change nothing. Unless `strict`, its names may differ."""
         refusal = f"{path} does not match the session, so nothing was restored"
-        self._state.restore(checkpoint.read(_path(path)), strict, refusal)
+        self._state.restore(checkpoint.read(as_path(path)), strict, refusal)
 
     def export(self, phase: str, path: StrPath) -> None:
         """Write a bundle of the phase, with the present parameters as its weights. Its program's results are flat."""
@@ -115,7 +113,7 @@ class Session:
             weights, program = self._state.arrays(names), built.program
             if program is None or not all(isinstance(output, int) for output in built.outputs):
                 program = self._build(self._sources[phase])
-            write_bundle(_path(path), [[program]], weights)
+            write_bundle(as_path(path), [[program]], weights)
 
     def replicate(self, count: int, *, cpus: int = 1) -> "Replicas":
         """Start copies of the session as Ray actors, each with so many CPUs. They compile nothing."""
@@ -133,7 +131,7 @@ class Session:
             graph = fused_sources([replace(source, graph=graph)], self._options)[0].graph or graph
         graph = replace(graph, outputs=(*graph.outputs, *(y for y in outputs if isinstance(y, Tensor))))
         try:
-            _path(path).write_text(as_dot(graph, set(parameters)), encoding="utf-8")
+            as_path(path).write_text(as_dot(graph, set(parameters)), encoding="utf-8")
         except OSError as error:
             raise UsageError(f"cannot draw to {path}: {error.strerror}") from None
 
@@ -143,9 +141,3 @@ class Session:
         if program is None:
             raise BuildError(result)
         return program
-
-
-def _path(given: Any, expected: str = "a path") -> Path:
-    if not isinstance(given, str | os.PathLike):
-        raise UsageError(f"expected {expected}, not {given!r:.60}")
-    return Path(given)
