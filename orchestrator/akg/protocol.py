@@ -55,6 +55,8 @@ _GROUPS = TypeAdapter(list[list[dict[str, Any]]])
 
 def json_object(text: str) -> dict[str, Any]:
     """The object in a JSON text."""
+    if not isinstance(text, str):
+        raise InputError(f"expected JSON as a string, not {text!r:.60}")
     return validated(_OBJECT, parse(text.removeprefix("\ufeff")))
 
 

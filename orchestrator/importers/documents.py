@@ -33,7 +33,7 @@ def parse(text: str) -> Any:
     import pydantic_core
 
     try:
-        return pydantic_core.from_json(text)
+        return pydantic_core.from_json(text.encode())
     except ValueError as error:
         if "recursion limit" in str(error):
             raise InputError(f"its JSON is nested deeper than the limit of {MAX_NESTING} levels") from None

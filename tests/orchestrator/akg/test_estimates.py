@@ -36,7 +36,7 @@ def test_kernels_that_fill_the_machine_do_not():
     assert together(negation(10**8), negation(10)) == ([0, 0], 0, "none", None)
 
 
-@pytest.mark.parametrize("text", ["{", "{}", '{"graph_desc": []}', '{"graph_desc": [{}]}'])
+@pytest.mark.parametrize("text", ["{", "{}", '{"graph_desc": []}', '{"graph_desc": [{}]}', None, b"{}", '"\ud800"'])
 def test_malformed_kernels(text):
     assert akg.estimate_ops(text) is None
 
