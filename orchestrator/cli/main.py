@@ -28,6 +28,11 @@ app = typer.Typer(
 app.add_typer(upkeep.app, name="cache")
 
 
+def _check_one_target(command: str, options: Options) -> None:
+    if "," in options.target:
+        raise UsageError(f"{command} takes one target at a time")
+
+
 def _build(paths: list[Path], options: Options, output: Path | None = None) -> BuildResult:
     start = time.perf_counter()
     with progress_bar("building") as progress:
@@ -71,8 +76,7 @@ def verify(
     """Build, run on random inputs, and compare with the reference evaluator."""
     from kernelyard.orchestrator.runtime.verify import verify as verify_program
 
-    if "," in options.target:
-        raise UsageError("verify takes one target at a time")
+    _check_one_target("verify", options)
     result = _build(paths, replace(options, direct=False))
     programs = [program for program in result.programs if program]
     verdicts = []
@@ -100,6 +104,7 @@ def explain(
     from kernelyard.orchestrator.report.explain import explain_paths
     from kernelyard.orchestrator.report.text import explanation_lines
 
+    _check_one_target("explain", options)
     explanation = explain_paths(paths, options)
     print(json.dumps(asdict(explanation)) if as_json else printable("\n".join(explanation_lines(explanation, source))))
     for error in explanation.errors:

@@ -74,6 +74,8 @@ def test_mistakes_are_named(command):
         ("run double.json --inputs absent.npz", 1, "absent.npz cannot be read"),
         ("run add.json --inputs in.npz -o absent/out.npz", 2, "cannot write absent/out.npz"),
         ("build add.json absent.json -o partial.kyb", 1, "partial.kyb is not written"),
+        ("explain add.json --target cpu,cpu:baseline", 2, "explain takes one target at a time"),
+        ("verify add.json --target cpu,cpu:baseline", 2, "verify takes one target at a time"),
         ("build add.json --target cpu,cpu:z80", 2, "no target 'cpu:z80'"),
     ]:
         assert message in command(words, status)
