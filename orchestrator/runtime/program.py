@@ -24,7 +24,8 @@ _MOST_SHAPES = 256
 _HOST_DEVICES = (1, 3, 11)  # in DLPack: the CPU's memory, plain or pinned by CUDA or ROCm
 
 
-def _is_on_device(argument: Any) -> bool:
+def is_on_device(argument: Any) -> bool:
+    """Whether an argument is an array that DLPack places outside the host's memory."""
     return hasattr(argument, "__dlpack_device__") and argument.__dlpack_device__()[0] not in _HOST_DEVICES
 
 
@@ -133,7 +134,7 @@ class Program:
         if len(arguments) != len(inputs):
             names = ", ".join(tensor.name for tensor in inputs)
             raise self._refusal(f"the program takes {len(inputs)} input(s) ({names}), not {len(arguments)}")
-        if any(map(_is_on_device, arguments)):
+        if any(map(is_on_device, arguments)):
             return self._call_on_device(arguments)
         given = {tensor: self._array(tensor, argument) for tensor, argument in zip(inputs, arguments, strict=True)}
         executable = self._executable(tuple([array.shape for array in given.values()]))
@@ -159,13 +160,13 @@ class Program:
         """Device arrays go to the backend as they are; it returns arrays of their kind."""
         passed = []
         for tensor, argument in zip(self._outline.inputs, arguments, strict=True):
-            if not _is_on_device(argument):
+            if not is_on_device(argument):
                 argument = self._array(tensor, argument)
                 argument = argument if tensor in self._terms.updates else argument.copy("C")
             passed.append(argument)
         results = self._executable(tuple([tuple(argument.shape) for argument in passed]))(tuple(passed))
         if results is None:
-            name = next(x.name for x, given in zip(self._outline.inputs, passed, strict=True) if _is_on_device(given))
+            name = next(x.name for x, given in zip(self._outline.inputs, passed, strict=True) if is_on_device(given))
             raise self._refusal(
                 f"input {name!r} is a device array, which takes a cuda target on an NVIDIA GPU, "
                 "and that any assigned NumPy input beside it be dense and overlap no other"

@@ -10,7 +10,7 @@ from kernelyard.backends.errors import InputError, UsageError
 from kernelyard.backends.ir.dimensions import bind_dimensions, shape_at
 from kernelyard.backends.ir.graph import Graph
 from kernelyard.orchestrator.importers.interface import Form
-from kernelyard.orchestrator.runtime.program import _is_on_device
+from kernelyard.orchestrator.runtime.program import is_on_device
 from kernelyard.orchestrator.runtime.session.phase import Phase
 from kernelyard.orchestrator.runtime.session.resident import Resident
 
@@ -97,4 +97,4 @@ class Call:
 
 
 def _as_array(given: Any) -> Any:
-    return given if type(given) is np.ndarray or _is_on_device(given) else np.asarray(given)
+    return given if type(given) is np.ndarray or is_on_device(given) else np.asarray(given)

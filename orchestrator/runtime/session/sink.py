@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from kernelyard.backends.errors import KernelyardError, UsageError
-from kernelyard.orchestrator.runtime.program import _is_on_device
+from kernelyard.orchestrator.runtime.program import is_on_device
 from kernelyard.orchestrator.runtime.session.call import Values
 
 _JOIN_SECONDS = 2
@@ -29,7 +29,7 @@ def as_batch(given: Any, prepare: Callable[[Any], Any]) -> Batch:
 
 def _copied(value: Any) -> Any:
     """A generator may fill the same buffer again. Naming the dtype gives NumPy's own, which programs take fastest."""
-    if _is_on_device(value):
+    if is_on_device(value):
         return value
     array = np.asarray(value)
     return np.array(array, array.dtype.name if array.dtype.kind in "biufc" else None, order="C")
