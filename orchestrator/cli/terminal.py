@@ -34,6 +34,7 @@ class _Lines(logging.Handler):
 def reporting(verbose: bool = False) -> Iterator[None]:
     """Shows the library's log, and turns its errors into a message and an exit status."""
     logger, handler = logging.getLogger("kernelyard"), _Lines()
+    level = logger.level
     logger.setLevel(logging.DEBUG if verbose else logging.INFO)
     logger.addHandler(handler)
     try:
@@ -43,6 +44,7 @@ def reporting(verbose: bool = False) -> Iterator[None]:
         raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """`kernelyard build -o` and `kernelyard run`."""
 
 import json
+import logging
 
 import ml_dtypes
 import numpy as np
@@ -94,3 +95,9 @@ def test_a_private_file_stays_private_when_it_is_replaced(command, tmp_path):
         command(f"{words} -o {name}")
         assert file.stat().st_size
         assert file.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_command_leaves_the_log_level_as_it_was(command, caplog):
+    with caplog.at_level(logging.ERROR, "kernelyard"):
+        command("build add.json --verbose")
+        assert logging.getLogger("kernelyard").level == logging.ERROR
