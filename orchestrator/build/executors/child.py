@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any, cast
@@ -83,6 +84,12 @@ class ChildLink:
     def release(self) -> None:
         """Frees this build's other digests."""
         self._call("release")
+
+    def host(self, guest: Callable[..., Any], seconds: float, failure: str) -> Callable[..., Any]:
+        """Sends one callable to live beside the connection, and returns what calls it there."""
+        # The child serves its link's attributes.
+        self._call("__setattr__", "guest", guest)
+        return lambda *arguments: self._ask(("guest", arguments), seconds, failure)
 
     def cancel(self) -> None:
         """Kills the unfinished tasks and forgets them."""

@@ -21,7 +21,7 @@ def choose(
     if kind != "auto":
         return kind
     worth_it = work_seconds / jobs > _WORTH_RAY_SECONDS and find_spec("ray") is not None
-    return "ray" if address or _ray_is_initialised() or worth_it else "local"
+    return "ray" if address or ray_is_initialised() or worth_it else "local"
 
 
 def open_executor(kind: Literal["local", "ray"], *, address: str | None, jobs: int) -> Executor:
@@ -35,11 +35,12 @@ def open_executor(kind: Literal["local", "ray"], *, address: str | None, jobs: i
 
     # To Ray, "local" asks for a new cluster, which it would open to the network.
     address = None if address == "local" else address
-    return RayExecutor(_link(address, jobs), private=not address and not _ray_is_initialised())
+    return RayExecutor(open_link(address, jobs), private=not address and not ray_is_initialised())
 
 
-def _link(address: str | None, jobs: int) -> "Link":
-    initialised = _ray_is_initialised()
+def open_link(address: str | None, jobs: int) -> "Link":
+    """Connects through the Ray that is initialised, or else to the address, or else to a private cluster."""
+    initialised = ray_is_initialised()
     if sys.modules["ray"].util.client.ray.is_connected() if initialised else "://" in (address or ""):
         raise SetupError(
             "Ray Client (ray://) is not supported: build on a node of the cluster and name its head as HOST:PORT, "
@@ -55,7 +56,8 @@ def _link(address: str | None, jobs: int) -> "Link":
     return ChildLink(address, jobs)
 
 
-def _ray_is_initialised() -> bool:
+def ray_is_initialised() -> bool:
+    """Whether this process is connected to Ray. It does not import Ray to find out."""
     # The module may be a user's own ray.py.
     is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)
     return bool(is_initialized and is_initialized())

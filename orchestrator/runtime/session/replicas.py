@@ -4,7 +4,6 @@ import pickle
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from kernelyard.backends.errors import KernelyardError, SetupError, UsageError
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.orchestrator.build.executors.child import ChildLink
-from kernelyard.orchestrator.build.executors.selection import _link, _ray_is_initialised
+from kernelyard.orchestrator.build.executors.selection import open_link, ray_is_initialised
 from kernelyard.orchestrator.config import Options
 from kernelyard.orchestrator.runtime.session.crew import Answers, Crew
 from kernelyard.orchestrator.runtime.session.replica import Refusal, snapshot
@@ -32,7 +31,7 @@ class Replicas:
         if not state.phases:
             raise UsageError("replicas cannot compile, so compile the phases first")
         address = None if options.ray_address == "local" else options.ray_address
-        private = not address and not _ray_is_initialised()
+        private = not address and not ray_is_initialised()
         if private and state.on_gpu:
             raise SetupError("replicas on GPUs need a Ray cluster that has them: set ray_address, or call ray.init")
         request = pickle.dumps((snapshot(state), cpus))
@@ -124,10 +123,8 @@ def _on_host(value: Any) -> Array:
 
 def _connect(address: str | None, count: int) -> tuple[Callable[..., Answers], Callable[[], None]]:
     """A crew on the cluster that a build would use, and what ends it."""
-    link, crew = _link(address, count), Crew()
+    link, crew = open_link(address, count), Crew()
     if not isinstance(link, ChildLink):
         return crew, crew.close
-    # The child serves its link's attributes. Its actors end with it.
-    link._call("__setattr__", "crew", crew)
-    ask = partial(link._ask, seconds=_LONGEST_STEP_SECONDS, failure="lost the connection to the replicas")
-    return lambda *request: ask(("crew", request)), link.close
+    # The child's actors end with it.
+    return link.host(crew, _LONGEST_STEP_SECONDS, "lost the connection to the replicas"), link.close
