@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from kernelyard.backends.base import Slot
 
 _CUDA_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
-_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _LEGACY_STREAM, _NO_WAIT = 1, -1
 
 
-class _Tensor(ctypes.Structure):
+class DLTensor(ctypes.Structure):
     """DLTensor, with which a DLManagedTensor starts."""
 
     _fields_ = (
@@ -78,9 +78,9 @@ class Caller:
         # PyTorch exports only from its current GPU.
         with sys.modules["torch"].cuda.device(array.device) if library == "torch" else nullcontext():
             capsule = array.__dlpack__(stream=_NO_WAIT if own else self.stream or _LEGACY_STREAM)
-        tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+        tensor = DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
         shape = tuple(tensor.shape[: tensor.rank]) if tensor.rank else ()
-        kind = _KINDS.get(tensor.code, "unknown")
+        kind = KINDS.get(tensor.code, "unknown")
         dtype = kind if kind == "bool" else f"{kind}{tensor.bits}" + f"x{tensor.lanes}" * (tensor.lanes != 1)
         dense, expected = True, 1
         for axis in reversed(range(tensor.rank if tensor.strides and 0 not in shape else 0)):

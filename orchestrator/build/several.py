@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +25,7 @@ def build_targets(
     inputs: Sequence[Input], options: Options, output: Path | None, progress: Progress = lambda done, total: None
 ) -> BuildResult:
     """The programs are those of the first target. No bundle is written unless every input builds for every target."""
-    if output and writable(output) in [it.resolve() for it in inputs if isinstance(it, Path)]:
+    if output and writable(output) in [Path(os.path.realpath(it)) for it in inputs if isinstance(it, Path)]:
         raise UsageError(f"the bundle {output} would replace one of its own inputs")
     targets = dict.fromkeys(target.strip() for target in options.target.split(","))
     results = [build_paths(inputs, replace(options, target=target), progress) for target in targets]

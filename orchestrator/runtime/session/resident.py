@@ -33,7 +33,7 @@ class Resident:
     """
 
     def __init__(self, shape: tuple[int, ...], dtype: Any, device: int | None = None) -> None:
-        from kernelyard.backends.triton.dlpack import _KINDS, _Tensor
+        from kernelyard.backends.triton.dlpack import KINDS, DLTensor
         from kernelyard.backends.triton.driver import Driver, open_device
 
         driver = Driver()
@@ -44,9 +44,9 @@ class Resident:
         with self._gpu.current():
             self._address = lease.enter_context(self._gpu.memory(self._bytes, self._stream))
         weakref.finalize(self, _free, self._gpu, lease)
-        code = next(code for code, kind in _KINDS.items() if kind == self.dtype.name.rstrip("0123456789"))
+        code = next(code for code, kind in KINDS.items() if kind == self.dtype.name.rstrip("0123456789"))
         sizes = (ctypes.c_int64 * len(shape))(*shape)
-        self._tensor = _Tensor(self._address, _CUDA, self.device, len(shape), code, 8 * self.dtype.itemsize, 1, sizes)
+        self._tensor = DLTensor(self._address, _CUDA, self.device, len(shape), code, 8 * self.dtype.itemsize, 1, sizes)
 
     @classmethod
     def of(cls, array: Array) -> "Resident":

@@ -166,6 +166,12 @@ def test_a_failed_build_leaves_the_old_bundle(tmp_path, warm_cache):
     assert [it.read_text() for it in tmp_path.iterdir()] == ["old"]
 
 
+def test_an_input_that_links_to_itself_is_an_error_of_that_input(tmp_path, warm_cache):
+    (loop := tmp_path / "loop.json").symlink_to(loop)
+    with pytest.raises(kernelyard.BuildError, match="symbolic links"):
+        kernelyard.build(loop, cache_dir=warm_cache, output=tmp_path / "model.kyb")
+
+
 def test_a_triton_target_keeps_its_nests(tmp_path, warm_cache):
     pytest.importorskip("triton")
     path = tmp_path / "both.kyb"
