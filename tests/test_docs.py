@@ -1,26 +1,71 @@
 """The manual and the examples say what the code does."""
 
+import importlib
 import json
+import os
 import re
+import shlex
+import shutil
 import subprocess
 import sys
+from dataclasses import fields
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import typer
+from manual_inputs import write_inputs
 
+import kernelyard
+from kernelyard.orchestrator.build.result import Summary
+from kernelyard.orchestrator.cli.main import app
 from kernelyard.orchestrator.importers import graph_json
+from kernelyard.orchestrator.report.explain import Explanation, Finding
 from kernelyard.orchestrator.vocabulary.table import VOCABULARY
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+# Commands that download, measure, or need a bucket or a deployed cluster. Every other one is run.
+NOT_RUN = re.compile(r"pip install |scripts/|python benchmarks/|RAY_ADDRESS=|ray job |kernelyard .* s3://")
+# Whole blocks: the S3 server, a call on a GPU, and the sessions' examples, which their own test runs.
+NOT_RUN_BLOCKS = re.compile(r'minio server|device="cuda"|\bsession\.')
+NEEDS = {"onnx": r"\bonnx\b", "torch": r"import torch", "triton": r"cuda:"}
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
+def examples(page, language):
+    """The page's blocks as one script, less what cannot be run here."""
+    text = "".join(block for block in blocks(page, language) if not NOT_RUN_BLOCKS.search(block))
+    lines = text.replace("\\\n", "").splitlines(keepends=True)
+    return "".join(line for line in lines if not NOT_RUN.match(line))
+
+
+def commands(command=None, name="kernelyard"):
+    """The flags of each command."""
+    command = command or typer.main.get_command(app)
+    if children := getattr(command, "commands", None):
+        return {key: it for word, child in children.items() for key, it in commands(child, f"{name} {word}").items()}
+    return {name: {flag for it in command.params for flag in (*it.opts, *it.secondary_opts) if flag[0] == "-"}}
+
+
+def flags_in(text):
+    return set(re.findall(r"(?<![\w#-])--?[a-z][\w-]*", text))
+
+
 def python(*arguments):
     return subprocess.run([sys.executable, *arguments], cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    write_inputs(folder)
+    return folder
 
 
 def test_the_published_schema_is_the_readers():
@@ -34,9 +79,80 @@ def test_every_op_is_listed_at_its_level():
     assert listed == {name: word.level for name, word in VOCABULARY.items()}
 
 
-def test_the_python_examples_run():
-    code = [block for page in ("README.md", "docs/usage.md", "docs/graphs.md") for block in blocks(page, "python")]
-    assert python("-c", "\n".join([*code, "print('done')"])).endswith("done\n")
+@pytest.mark.parametrize(
+    ("page", "language"),
+    [
+        pytest.param(page, language, id=f"{page.name}-{language}")
+        for page in PAGES
+        for language in ("sh", "python")
+        if examples(page, language)
+    ],
+)
+def test_the_examples_run(page, language, inputs, tmp_path):
+    script = examples(page, language)
+    for module, sign in NEEDS.items():
+        if re.search(sign, script) and not find_spec(module):
+            pytest.skip(f"{module} is not installed")
+    folder = shutil.copytree(inputs, tmp_path / "work")
+    # The pages share a cache, to compile the runtime once. But a warm build would start no cluster.
+    cache = tmp_path / "cache" if "--executor ray" in script else inputs.with_name("manual_cache")
+    environment = os.environ | {"KERNELYARD_CACHE_DIR": str(cache)}
+    if language == "sh":
+        script = re.sub(r" /(?=opt/|mnt/)", " ./", script)
+        command = ["bash", "-euc", f'kernelyard() {{ {shlex.quote(sys.executable)} -m kernelyard "$@"; }}\n{script}']
+    else:
+        command = [sys.executable, "-c", script]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "warning" not in done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_command_hides_in_a_block_that_is_not_run(page):
+    fenced = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    plain = "".join(text for language, text in fenced if language not in ("sh", "python"))
+    assert re.findall(r"^(?:\$ )?kernelyard .*", plain, re.MULTILINE) == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_flags_and_files_that_a_page_names_exist(page):
+    text, known = page.read_text(), commands()
+    code = "\n".join([*blocks(page, "sh"), *blocks(page, "yaml"), *re.findall(r"`(kernelyard [^`]*)`", text)])
+    for call in re.findall(r"(?<!\S)kernelyard [a-z][^#\n]*", code):
+        [name] = [name for name in known if f"{call} ".startswith(f"{name} ")]
+        assert flags_in(call) <= known[name], call
+    paths = re.findall(r"[` ]((?:backends|benchmarks|configs|examples|orchestrator|scripts)/[\w/.]*\w)", text)
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_reference_has_every_command_and_flag():
+    text = (ROOT / "docs/usage.md").read_text()
+    rows = dict(re.findall(r"^\| `(kernelyard [a-z -]*[a-z])\b.*?` \|(.*)", text, re.MULTILINE))
+    building = flags_in(text.split("### Build flags")[1].split("###")[0])
+    listed = {name: flags_in(row) | {"--cache-dir", "--config"} for name, row in rows.items()}
+    for word in ("build", "run", "verify", "explain"):
+        listed[f"kernelyard {word}"] |= building
+    assert listed == commands()
+
+
+def test_the_reference_has_every_public_name():
+    names = [*kernelyard.__all__]
+    for module in ("akg", "pytorch", *(["onnx_backend"] if find_spec("onnx") else [])):
+        names += [module, *importlib.import_module(f"kernelyard.{module}").__all__]
+    names += [name for kind in (kernelyard.Graph, kernelyard.Session) for name in vars(kind) if name[0] != "_"]
+    listed = re.findall(r"`(?:kernelyard\.)?(\w+)[`(]", (ROOT / "docs/usage.md").read_text().split("## Python")[1])
+    assert [name for name in names if name not in listed] == []
+
+
+@pytest.mark.parametrize(("page", "kind"), [("usage", Summary), ("cache", Explanation), ("cache", Finding)])
+def test_every_json_key_is_described(page, kind):
+    text = (ROOT / f"docs/{page}.md").read_text()
+    assert [it.name for it in fields(kind) if f"`{it.name}`" not in text] == []
+
+
+def test_the_readme_lists_every_page():
+    table = PAGES[0].read_text().split("## Manual")[1]
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in table] == []
 
 
 def test_the_json_example_is_a_graph():
