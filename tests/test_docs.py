@@ -94,9 +94,8 @@ def test_the_examples_run(page, language, inputs, tmp_path):
         if re.search(sign, script) and not find_spec(module):
             pytest.skip(f"{module} is not installed")
     folder = shutil.copytree(inputs, tmp_path / "work")
-    # The pages share a cache, to compile the runtime once. But a warm build would start no cluster.
-    cache = tmp_path / "cache" if "--executor ray" in script else inputs.with_name("manual_cache")
-    environment = os.environ | {"KERNELYARD_CACHE_DIR": str(cache)}
+    # The pages share a cache, to compile the runtime once. One of them clears it, so no other test may use it.
+    environment = os.environ | {"KERNELYARD_CACHE_DIR": str(inputs.with_name("manual_cache"))}
     if language == "sh":
         script = re.sub(r" /(?=opt/|mnt/)", " ./", script)
         command = ["bash", "-euc", f'kernelyard() {{ {shlex.quote(sys.executable)} -m kernelyard "$@"; }}\n{script}']
