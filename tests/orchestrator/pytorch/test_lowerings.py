@@ -175,6 +175,8 @@ def test_narrow_floats_round_after_each_op(compiled, dtype):
 
 
 def test_the_guide_lists_the_ops():
+    import torch._inductor.inductor_prims  # defines prims.fma
+
     from kernelyard.orchestrator.pytorch.decompositions import decompositions
     from kernelyard.orchestrator.pytorch.lowerings import LOWERINGS
 
