@@ -32,12 +32,12 @@ from kernelyard.backends.process import Limits
 # No contraction: a fused multiply-add would round, and overflow, differently from NumPy.
 _SEMANTICS = ("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off")
 _FLAGS = ("-shared", "-fPIC", "-pipe", "-w", "-Wno-psabi", *_SEMANTICS)
-# The vectors are explicit, so the optimiser has little to find in a kernel.
-_KERNEL_FLAGS = ("-O1", "-fexpensive-optimizations", "-fno-asynchronous-unwind-tables", "-lm")
+# The vectors are explicit and the invariants hoisted, so -O1 would take twice as long for code that is no faster.
+_KERNEL_FLAGS = ("-Og", "-fexpensive-optimizations", "-fno-asynchronous-unwind-tables", "-lm")
 _LIBRARY_FLAGS = ("-O2", "-pthread")
 
 _LIBRARY_SOURCES = {RUNTIME: '#include "runtime.c"\n', PRODUCTS: '#include "products.c"\n'}
-_LIBRARY_SECONDS = {RUNTIME: 0.7, PRODUCTS: 0.3}
+_LIBRARY_SECONDS = {RUNTIME: 0.7, PRODUCTS: 1.2}
 _LEAST_LIBRARY_LIMIT = 120.0
 _TRIVIAL = Kernel(())
 _PROBES = 4

@@ -12,6 +12,12 @@ from kernelyard.backends.ir.meanings import identity
 from kernelyard.backends.loops.kernel import NO_BUFFER, Nest, Store, Value, combiner, running
 
 
+# A loop of more values than this hides the cost of masking, and a copy for the tail would only slow the compiler.
+_MOST_VALUES_COPIED = 24
+_MOST_STREAMS_DOWN = 3
+_FOLDS = {"ReduceSum": "ky_fold_sum", "ReduceMax": "ky_fold_max", "ReduceMin": "ky_fold_min"}
+
+
 class Operand(NamedTuple):
     """A `ky_operand`."""
 
@@ -64,7 +70,7 @@ def _over_columns(lines: list[str], masked: bool) -> list[str]:
         return _block(loop, ["const int n = ky_lanes(columns - column);", *lines])
     return [
         "int64_t column = 0;",
-        *_block("for (; column + KY_LANES <= columns; column += KY_LANES)", ["enum { n = KY_LANES };", *lines]),
+        *_block("for (const int64_t end = columns & -KY_LANES; column < end; column += KY_LANES)", ["enum { n = KY_LANES };", *lines]),
         *_block("if (column < columns)", ["const int n = columns - column;", *lines]),
     ]
 
@@ -73,14 +79,13 @@ class Body:
     """Each statement goes in the outermost loop that it can. `slots` is extended with those that the pass uses."""
 
     def __init__(self, nest: Nest, plan: Schedule, sweep: Pass, isa: Isa, slots: dict[Slot, int]) -> None:
-        self.operands: dict[Operand, str] = {}
+        self.operands: dict[Operand, int] = {}
         self._nest, self._pass, self._isa, self._slots = nest, sweep, isa, slots
         self._row_axis = NO_AXIS if sweep.kept else plan.row_axis
         self._column_axis = plan.kept_axis if sweep.kept else len(nest.axes) - 1
         self._columns_kept = sweep.kept or nest.axes[-1] == "k"
-        # Sums down the columns stay in registers if the rows are the inner loop.
-        down = not sweep.kept and self._columns_kept and (sweep.accumulated or "s" in nest.axes)
-        self._inner = Varies.BY_ROW if down else Varies.BY_COLUMN
+        self._inner = Varies.BY_ROW if self._goes_down() else Varies.BY_COLUMN
+        self._stepping: dict[int, None] = {}
         self._varies: dict[int, Varies] = {}
         self._top: list[str] = []
         self._before: list[str] = []
@@ -104,37 +109,47 @@ class Body:
             )
             self._inside.append(f"ky_store({_typed(dtype)}, {at}, v{store.value}, n);")
 
+    def _goes_down(self) -> bool:
+        """With rows as the inner loop, totals stay in registers, but each operand is as many streams as rows."""
+        sweep, nest = self._pass, self._nest
+        if sweep.kept or not self._columns_kept or "s" in nest.axes:
+            return not sweep.kept and "s" in nest.axes
+        loads = [nest.values[number].source for number in sweep.values if nest.values[number].op == "load"]
+        streams = sum(self._moves(access) is Varies.ALWAYS for access in loads)
+        return bool(sweep.accumulated) and not sweep.stores and streams <= _MOST_STREAMS_DOWN
+
     def lines(self, known: Known | None = None) -> list[str]:
         """The function's statements; with the nest's numbers, a copy for those comes first."""
         head = ["const int64_t rows = tile->rows, columns = tile->columns, *const scalars = tile->scalars;"]
-        head += [f"const ky_cursor {name} = tile->operands[{k}];" for k, name in enumerate(self.operands.values())]
+        head += [f"char *p{k} = tile->operands[{k}].at;" for k in self.operands.values()]
         if known and not self._pass.kept:
-            special = [*self._constants(known), *self._loops(masked=False), "return;"]
+            scalars = "".join(f"{bits % 2**64:#x}, " for bits in known.scalars)
+            constants = f"static const int64_t columns = {known.width}, scalars[] = {{{scalars}0}};"
+            special = [constants, *self._loops(False, self._known_steps(known)), "return;"]
             head += _block(f"if (columns == {known.width})", special)
-        return [*head, *self._loops(self._isa.masks or self._pass.kept)]
+        hidden = self._inner is Varies.BY_ROW or len(self._inside) > _MOST_VALUES_COPIED
+        return [*head, *self._loops(self._pass.kept or (self._isa.masks and hidden), {})]
 
-    def _constants(self, known: Known) -> list[str]:
-        scalars = "".join(f"{bits % 2**64:#x}, " for bits in known.scalars)
-        lines = [f"static const int64_t columns = {known.width}, scalars[] = {{{scalars}0}};"]
-        for k, (operand, name) in enumerate(self.operands.items()):
-            strides = known.strides[operand.number] if operand.role in ("KY_READ", "KY_WRITE") else [0]
-            if strides[-1] == 1 and self._row_axis != NO_AXIS:  # any other is staged
-                lines.append(
-                    f"const ky_cursor {name} = {{tile->operands[{k}].at, {strides[self._row_axis] * operand.size}}};"
-                )
-        return lines
+    def _known_steps(self, known: Known) -> dict[int, int]:
+        """The bytes from row to row, of the operands that are not staged."""
+        return {
+            k: known.strides[operand.number][self._row_axis] * operand.size
+            for operand, k in self.operands.items()
+            if k in self._stepping and operand.role in ("KY_READ", "KY_WRITE") and known.strides[operand.number][-1] == 1
+        }
 
-    def _loops(self, masked: bool) -> list[str]:
+    def _loops(self, masked: bool, steps: dict[int, int]) -> list[str]:
         rows = "for (int64_t row = 0; row < rows; row++)"
         if self._inner is Varies.BY_ROW:
             return [*self._top, *_over_columns([*self._before, *_block(rows, self._inside), *self._after], masked)]
         loops = [*self._before, *_over_columns(self._inside, masked), *self._after]
+        loops += [f"p{k} += {steps.get(k, f'tile->operands[{k}].row')};" for k in self._stepping]
         return [*self._top, *(loops if self._pass.kept else _block(rows, loops))]
 
-    def _cursor(self, operand: Operand) -> str:
-        return self.operands.setdefault(operand, f"p{len(self.operands)}")
+    def _cursor(self, operand: Operand) -> int:
+        return self.operands.setdefault(operand, len(self.operands))
 
-    def _access(self, role: str, number: int) -> str:
+    def _access(self, role: str, number: int) -> int:
         buffer, dtype, _ = self._nest.accesses[number]
         return self._cursor(Operand(role, 1 if buffer == NO_BUFFER else ITEMSIZE[dtype], buffer, number))
 
@@ -144,21 +159,26 @@ class Body:
         by_column = self._column_axis != NO_AXIS and steps[self._column_axis] != "0"
         return Varies(by_row * Varies.BY_ROW.value + by_column * Varies.BY_COLUMN.value)
 
-    def _address(self, cursor: str, dtype: str | None, varies: Varies) -> str:
-        """Columns are dense, unless no dtype is given."""
-        at = f"{cursor}.at + row * {cursor}.row" if Varies.BY_ROW in varies else f"{cursor}.at"
-        return (
-            f"{at} + column * {ITEMSIZE[dtype] if dtype else f'{cursor}.column'}" if Varies.BY_COLUMN in varies else at
-        )
+    def _address(self, cursor: int, dtype: str | None, varies: Varies) -> str:
+        """Columns are dense, unless no dtype is given. Where rows are the outer loop, the pointer steps with them."""
+        at = f"p{cursor}"
+        if Varies.BY_ROW in varies and (self._pass.kept or self._inner is Varies.BY_ROW):
+            at += f" + row * tile->operands[{cursor}].row"
+        elif Varies.BY_ROW in varies:
+            self._stepping[cursor] = None
+        step = ITEMSIZE[dtype] if dtype else f"tile->operands[{cursor}].column"
+        return f"{at} + column * {step}" if Varies.BY_COLUMN in varies else at
 
     @property
     def _by_kept(self) -> Varies:
         return Varies.BY_COLUMN if self._columns_kept else Varies.BY_ROW
 
     def _slot(self, number: int, dtype: str, partial: bool = False, varies: Varies = Varies.NEVER) -> str:
+        return self._address(self._slot_cursor(number, dtype, partial), dtype, varies | self._by_kept)
+
+    def _slot_cursor(self, number: int, dtype: str, partial: bool) -> int:
         place = self._slots.setdefault(Slot(number, partial), len(self._slots))
-        cursor = self._cursor(Operand("KY_PARTIAL" if partial else "KY_SLOT", ITEMSIZE[dtype], NO_BUFFER, place))
-        return self._address(cursor, dtype, varies | self._by_kept)
+        return self._cursor(Operand("KY_PARTIAL" if partial else "KY_SLOT", ITEMSIZE[dtype], NO_BUFFER, place))
 
     def _read(self, dtype: str, at: str, varies: Varies) -> str:
         return (
@@ -206,7 +226,7 @@ class Body:
     def _position(self, value: Value) -> tuple[Varies, str]:
         moves, cursor, dtype = self._moves(value.source), self._access("KY_AS_IS", value.source), value.dtype
         first = f"ky_splat_{dtype}((int64_t)({self._address(cursor, None, moves)}))"
-        return moves, f"{first} + ky_convert(KY_LANE_NUMBERS, ky_{dtype}) * ({dtype}_t){cursor}.column"
+        return moves, f"{first} + ky_convert(KY_LANE_NUMBERS, ky_{dtype}) * ({dtype}_t)tile->operands[{cursor}].column"
 
     def _gather(self, value: Value) -> tuple[Varies, str]:
         access, cursor = self._nest.accesses[value.source], self._access("KY_AS_IS", value.source)
@@ -216,10 +236,8 @@ class Body:
             "ky_gather_run" if adjacent and Varies.BY_COLUMN not in self._varies[value.operands[0]] else "ky_gather"
         )
         names = ", ".join(f"v{operand}" for operand in value.operands)
-        return (
-            moves,
-            f"{function}({_typed(access.dtype)}, {self._address(cursor, None, moves)}, {cursor}.column, {names}, n)",
-        )
+        at, step = self._address(cursor, None, moves), f"tile->operands[{cursor}].column"
+        return moves, f"{function}({_typed(access.dtype)}, {at}, {step}, {names}, n)"
 
     def _combine(self, value: Value, total: str, other: str, dtype: str) -> str:
         combined = spell(_repeated(value), [total, "other"], dtype, dtype)
@@ -229,25 +247,33 @@ class Body:
         dtype, wide, total, term = value.dtype, partial_dtype(value), f"total{number}", f"v{value.operands[0]}"
         start = f"ky_decode_{dtype}(ky_splat_int{8 * ITEMSIZE[dtype]}({identity_bits(value, dtype):#x}))"
         at = self._slot(number, wide, partial=True)
+        if self._columns_kept and self._inner is Varies.BY_COLUMN:
+            self._inside += self._deposit(value, at, term)
+            return
         self._before.append(f"ky_{dtype} {total} = {start};")
         if self._columns_kept:
             self._inside.append(self._combine(value, total, term, dtype))
-            self._after += [
-                f"ky_{wide} all{number} = {spell('Cast', [total], dtype, wide)};",
-                self._combine(value, f"all{number}", f"ky_load({_typed(wide)}, {at}, KY_LANES)", wide),
-                f"ky_store({_typed(wide)}, {at}, all{number}, KY_LANES);",
-            ]
+            self._after += self._deposit(value, at, total)
             return
-        self._inside.append(
-            self._combine(value, total, f"ky_select_{dtype}(KY_LANE_NUMBERS < n, {term}, {start})", dtype)
-        )
+        self._inside.append(self._combine(value, total, f"ky_first({dtype}, n, {term}, {start})", dtype))
+        if dtype == "float32" and value.op in _FOLDS:
+            self._after.append(f"{_FOLDS[value.op]}({at}, {total});")
+            return
         for bit in reversed(range(self._isa.lanes.bit_length() - 1)):
             self._after.append(self._combine(value, total, f"ky_swap_lanes({total}, {1 << bit})", dtype))
-        if value.op == "ReduceSum":
-            self._after.append(f"*(__typeof__((ky_{wide}){{0}}[0]) *)({at}) += {total}[0];")
-        else:
-            self._after.append(self._combine(value, total, self._read(dtype, at, Varies.BY_ROW), dtype))
-            self._after.append(f"*(int{8 * ITEMSIZE[dtype]}_t *)({at}) = ky_encode_{dtype}({total})[0];")
+        self._after.append(self._combine(value, total, self._read(dtype, at, Varies.BY_ROW), dtype))
+        self._after.append(f"*(int{8 * ITEMSIZE[dtype]}_t *)({at}) = ky_encode_{dtype}({total})[0];")
+
+    def _deposit(self, value: Value, at: str, name: str) -> list[str]:
+        """Combine a vector with the partial results of its columns."""
+        if partial_dtype(value) != value.dtype:
+            return [f"ky_add_to_wide({at}, {name});"]
+        typed = _typed(value.dtype)
+        return [
+            f"{{ ky_{value.dtype} all = ky_load({typed}, {at}, KY_LANES);",
+            f"  {self._combine(value, 'all', name, value.dtype)}",
+            f"  ky_store({typed}, {at}, all, KY_LANES); }}",
+        ]
 
     def _scan(self, number: int, value: Value) -> str:
         """The running total passes from one tile to the next in a slot."""
@@ -277,13 +303,16 @@ class Body:
     def _finish(self, number: int, value: Value) -> str:
         """Combine a reduction's partial results, which are the rows of a kept pass."""
         wide, total = partial_dtype(value), f"total{number}"
+        if wide != value.dtype:
+            at = self._slot(number, wide, True)
+            return f"ky_sum_of_parts({at}, rows, tile->operands[{self._slot_cursor(number, wide, True)}].row)"
         first, next_ = (
             f"ky_load({_typed(wide)}, {self._slot(number, wide, True, varies)}, KY_LANES)"
             for varies in (Varies.NEVER, Varies.BY_ROW)
         )
         self._inside.append(f"ky_{wide} {total} = {first};")
         self._inside.append(f"for (int64_t row = 1; row < rows; row++) {self._combine(value, total, next_, wide)}")
-        return spell("Cast", [total], wide, value.dtype)
+        return total
 
 
 _SOURCES = {

@@ -2,57 +2,51 @@
 #include "runtime.h"
 #include "transposes.h"
 
-KY_INLINE void transpose_block(char *to, int64_t to_row, const char *from, int64_t from_column, const int rows,
-                               const int columns, const int size) {
-    ky_int32 block[KY_LANES];
-#pragma GCC unroll 16
-    for (int column = 0; column < KY_LANES; column++) {
-        block[column] = size == 4 ? ky_load_32(from, rows) : ky_widen_16(ky_load_16(from, rows));
-        from += column + 1 < columns ? from_column : 0;
-    }
-    ky_transpose(block);
-#pragma GCC unroll 16
-    for (int row = 0; row < KY_LANES; row++, to += to_row) {
-        if (row == rows) break;
-        size == 4 ? ky_store_32(to, block[row], columns) : ky_store_16(to, ky_narrow_16(block[row]), columns);
+/* A direction in a tile: its length, a block's, and the bytes between elements on either side. */
+typedef struct {
+    int64_t length, unit, to, from;
+} direction;
+
+/* The inner loop goes the way that the source is denser. The last block of each direction overlaps the one before it,
+ * so none is partial. */
+KY_INLINE void transpose_blocks(ky_cursor to, ky_cursor from, int64_t rows, int64_t columns, const int size,
+                                const int squares) {
+    const int side = KY_SQUARE_BYTES / size;
+    const direction down = {rows, side, to.row, size}, across = {columns, squares * side, size, from.column};
+    const direction inner = from.column < 64 ? across : down, outer = from.column < 64 ? down : across;
+    for (int64_t next = 0; next < outer.length; next += outer.unit) {
+        const int64_t first = ky_min(next, outer.length - outer.unit);
+        char *target = to.at + first * outer.to, *source = from.at + first * outer.from;
+        for (int64_t rest = inner.length - inner.unit;; rest -= inner.unit) {
+            ky_transpose_squares(target, to.row, source, from.column, size, squares);
+            if (rest <= 0) break;
+            if (__builtin_expect(rest < inner.unit, 0))
+                target += rest * inner.to, source += rest * inner.from;
+            else
+                target += inner.unit * inner.to, source += inner.unit * inner.from;
+        }
     }
 }
 
-/* Without masks a partial block is slower than going element by element, so this leaves the edges. */
-KY_INLINE void transpose(ky_cursor to, ky_cursor from, int64_t rows, int64_t columns, const int size) {
-    for (int64_t column = 0; column < columns; column += KY_LANES)
-        for (int64_t row = 0; row < rows; row += KY_LANES)
-            transpose_block(to.at + row * to.row + column * size, to.row, from.at + row * size + column * from.column,
-                            from.column, KY_LANES == 16 ? ky_lanes(rows - row) : KY_LANES,
-                            KY_LANES == 16 ? ky_lanes(columns - column) : KY_LANES, size);
-}
-
-KY_INLINE void copy_elements(ky_cursor to, ky_cursor from, int64_t rows, int64_t begin, int64_t end, const int size) {
-    for (int64_t row = 0; row < rows; row++, to.at += to.row, from.at += from.row)
-        for (int64_t column = begin; column < end; column++)
+KY_INLINE void copy_sized(ky_cursor to, ky_cursor from, int64_t rows, int64_t columns, const int size) {
+    const int side = KY_SQUARE_BYTES / size;
+    if (from.row == size && to.column == size && size > 1 && rows >= side && columns >= side)
+        return KY_MOST_SQUARES > 1 && columns >= 2 * side ? transpose_blocks(to, from, rows, columns, size, 2)
+                                                          : transpose_blocks(to, from, rows, columns, size, 1);
+    for (; rows; rows--, to.at += to.row, from.at += from.row)
+#pragma GCC unroll 4
+        for (int64_t column = 0; column < columns; column++)
             __builtin_memcpy(to.at + column * to.column, from.at + column * from.column, size);
-}
-
-static void copy_columns(ky_cursor to, ky_cursor from, int64_t rows, int64_t begin, int64_t end, int size) {
-    switch (size) {
-    case 1: return copy_elements(to, from, rows, begin, end, 1);
-    case 2: return copy_elements(to, from, rows, begin, end, 2);
-    case 4: return copy_elements(to, from, rows, begin, end, 4);
-    default: return copy_elements(to, from, rows, begin, end, 8);
-    }
 }
 
 static void copy(ky_cursor to, ky_cursor from, int64_t rows, int64_t columns, int size) {
     if (from.column == size && to.row == size && to.column != size)
         return copy((ky_cursor){to.at, to.column, to.row}, (ky_cursor){from.at, from.column, from.row}, columns, rows,
                     size);
-    int64_t done_rows = 0, done_columns = 0;
-    if (from.row == size && to.column == size && rows > 1 && (size == 2 || size == 4)) {
-        done_rows = KY_LANES == 16 ? rows : rows - rows % KY_LANES;
-        done_columns = KY_LANES == 16 ? columns : columns - columns % KY_LANES;
-        size == 4 ? transpose(to, from, done_rows, done_columns, 4) : transpose(to, from, done_rows, done_columns, 2);
-        if (done_columns < columns) copy_columns(to, from, done_rows, done_columns, columns, size);
+    switch (size) {
+    case 1: return copy_sized(to, from, rows, columns, 1);
+    case 2: return copy_sized(to, from, rows, columns, 2);
+    case 4: return copy_sized(to, from, rows, columns, 4);
+    default: return copy_sized(to, from, rows, columns, 8);
     }
-    to.at += done_rows * to.row, from.at += done_rows * from.row;
-    copy_columns(to, from, rows - done_rows, 0, columns, size);
 }

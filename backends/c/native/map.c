@@ -7,6 +7,8 @@ typedef struct {
     const ky_call *call;
     grid tiles;
     char *staging;
+    int layer_axis;
+    int64_t layer_steps[KY_MAX_OPERANDS];
 } map_job;
 
 static void map_tiles(const void *context, int64_t begin, int64_t end, int thread) {
@@ -19,7 +21,8 @@ static void map_tiles(const void *context, int64_t begin, int64_t end, int threa
     for (; begin < end; begin++, advance(&job->tiles, call, view.at)) {
         view.rows = extent(&job->tiles, call, view.at, view.row_axis);
         view.columns = extent(&job->tiles, call, view.at, view.column_axis);
-        run_tile(call, call->nest->passes, &view);
+        const int64_t layers = extent(&job->tiles, call, view.at, job->layer_axis);
+        run_layers(call, call->nest->passes, &view, layers, job->layer_steps);
     }
 }
 
@@ -33,8 +36,16 @@ static int map(const ky_call *call) {
     const int64_t height = even_step(rows, tallest > 16 ? tallest / 16 * 16 : tallest);
     map_job job;
     job.call = call, job.tiles.rank = 0, job.tiles.count = 1, job.staging = 0;
+    job.layer_axis = column_axis - 1 - (column_axis > 0 && row_axis == column_axis - 1);
+    const ky_pass *pass = call->nest->passes;
+    for (int k = 0; job.layer_axis != KY_NO_AXIS && k < pass->count; k++)
+        job.layer_steps[k] = strides_of(call, &pass->operands[k])[job.layer_axis] * pass->operands[k].size;
     for (int axis = 0; axis <= column_axis; axis++)
-        cover(&job.tiles, call, axis, axis == column_axis ? width : axis == row_axis ? height : 1);
+        cover(&job.tiles, call, axis,
+              axis == column_axis      ? width
+              : axis == row_axis       ? height
+              : axis == job.layer_axis ? KY_TILE / (width * height)
+                                       : 1);
     if (call->staging && !(job.staging = workspace(call->threads * call->staging))) return 0;
     if (job.tiles.count) parallel(map_tiles, &job, job.tiles.count, cycles_of(call), call->threads);
     return 1;

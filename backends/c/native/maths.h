@@ -205,3 +205,4 @@ KY_INLINE ky_complex64 ky_complex_mul(ky_complex64 x, ky_complex64 y) {
 }
 
 #include "special.h"
+#include "totals.h"

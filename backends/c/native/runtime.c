@@ -3,6 +3,7 @@
 #include "copy.c"
 #include "tile.c"
 #include "map.c"
+#include "narrow.c"
 #include "reduce.c"
 #include "outputs.c"
 #include "script.c"

@@ -104,7 +104,11 @@ static int run_kernel(const script *self, const launch *step, char *const *array
         const int64_t *placements = numbers + nest->rank, *scalars = placements + nest->accesses * (nest->rank + 1);
         ky_call call = {nest, numbers, placements, scalars, self->words + step->slots, arrays, 0, threads};
         call.staging = staging_bytes(&call);
-        if (!(nest->product ? self->multiply(&call, &services) : nest->reduced ? reduce(&call) : map(&call))) return 0;
+        const int done = nest->product      ? self->multiply(&call, &services)
+                         : nest->reduced    ? reduce(&call)
+                         : is_narrow(&call) ? map_narrow(&call)
+                                            : map(&call);
+        if (!done) return 0;
     }
     return 1;
 }

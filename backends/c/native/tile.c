@@ -35,27 +35,40 @@ static ky_cursor locate(const ky_call *call, const ky_pass *pass, const ky_opera
                        view->column_axis == KY_NO_AXIS ? 0 : strides[view->column_axis] * size};
 }
 
-static void run_tile(const ky_call *call, const ky_pass *pass, const window *view) {
+/* Small tiles come in layers, which are located once. `steps` has each operand's bytes from one to the next. */
+static void run_layers(const ky_call *call, const ky_pass *pass, const window *view, int64_t layers,
+                       const int64_t *steps) {
     ky_tile tile;
     tile.rows = view->rows, tile.columns = view->columns, tile.scalars = call->scalars;
     const int64_t rows = pass->kept ? 1 : view->rows;
     char *staging = view->staging;
+    ky_cursor homes[KY_MAX_OPERANDS];
+    int staged[KY_MAX_OPERANDS], count = 0;
     for (int k = 0; k < pass->count; k++) {
         const ky_operand *operand = &pass->operands[k];
         tile.operands[k] = locate(call, pass, operand, view);
         if (call->staging && needs_staging(call, operand, view->column_axis)) {
-            const ky_cursor dense = {staging, view->columns * operand->size, operand->size};
-            if (operand->role == KY_READ) copy(dense, tile.operands[k], rows, view->columns, operand->size);
-            tile.operands[k] = dense;
-            staging += ky_round_up(rows * dense.row, 64);
+            homes[count] = tile.operands[k], staged[count++] = k;
+            tile.operands[k] = (ky_cursor){staging, view->columns * operand->size, operand->size};
+            staging += ky_round_up(rows * tile.operands[k].row, 64);
         }
     }
-    pass->body(&tile);
-    for (int k = 0; staging != view->staging && k < pass->count; k++) {
-        const ky_operand *operand = &pass->operands[k];
-        if (operand->role == KY_WRITE && needs_staging(call, operand, view->column_axis))
-            copy(locate(call, pass, operand, view), tile.operands[k], rows, view->columns, operand->size);
+    for (;;) {
+        for (int s = 0; s < count; s++)
+            if (pass->operands[staged[s]].role == KY_READ)
+                copy(tile.operands[staged[s]], homes[s], rows, view->columns, pass->operands[staged[s]].size);
+        pass->body(&tile);
+        for (int s = 0; s < count; s++)
+            if (pass->operands[staged[s]].role == KY_WRITE)
+                copy(homes[s], tile.operands[staged[s]], rows, view->columns, pass->operands[staged[s]].size);
+        if (!--layers) return;
+        for (int k = 0, s = 0; k < pass->count; k++)
+            (s < count && staged[s] == k ? &homes[s++] : &tile.operands[k])->at += steps[k];
     }
+}
+
+static void run_tile(const ky_call *call, const ky_pass *pass, const window *view) {
+    run_layers(call, pass, view, 1, 0);
 }
 
 /* The tiles that cover some axes of a nest, in order. */

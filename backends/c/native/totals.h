@@ -1,0 +1,75 @@
+/* The ends of float32 reductions: across a vector's lanes, and into the slots that hold partial results. */
+#pragma once
+
+/* The first n lanes of `v`, and `rest` in the others. */
+#define ky_first(dtype, n, v, rest) \
+    (__builtin_constant_p(n) && n == KY_LANES ? v : ky_select_##dtype(KY_LANE_NUMBERS < n, v, rest))
+
+/* Half the lanes of a float64 vector, which fill one register. */
+typedef double ky_half_float64 __attribute__((vector_size(4 * KY_LANES)));
+
+#if defined __AVX2__
+/* The steps get narrower, which on CPUs that work on wide vectors by halves is twice as fast. */
+#if defined __AVX512F__
+#define KY_TO_EIGHT_LANES(name) "vextractf64x4 $1, %0, %t1\n" name " %t1, %t0, %t0\n"
+#define KY_LOWER_HALF "vcvtps2pd %t1, %0"
+#define KY_UPPER_HALF "vextractf64x4 $1, %1, %t0\n vcvtps2pd %t0, %0"
+#define ky_has_nan(v) __builtin_ia32_cmpps512_mask(v, v, 3, 0xffff, 4)
+#else
+#define KY_TO_EIGHT_LANES(name)
+#define KY_LOWER_HALF "vcvtps2pd %x1, %0"
+#define KY_UPPER_HALF "vextractf128 $1, %1, %x0\n vcvtps2pd %x0, %0"
+#define ky_has_nan(v) __builtin_ia32_movmskps256((ky_float32)(v != v))
+#endif
+#define KY_ACROSS(name, expression, v)                                                                      \
+    ({                                                                                                      \
+        ky_float32 a = v, b;                                                                                \
+        __asm__(KY_TO_EIGHT_LANES(name) "vextractf128 $1, %t0, %x1\n" name " %x1, %x0, %x0\n"               \
+                                        "vpermilps $78, %x0, %x1\n" name " %x1, %x0, %x0\n"                 \
+                                        "vpermilps $177, %x0, %x1\n" name " %x1, %x0, %x0"                  \
+                : "+x"(a), "=x"(b));                                                                        \
+        a[0];                                                                                               \
+    })
+
+KY_INLINE void ky_add_to_wide(char *at, ky_float32 v) {
+    ky_half_float64 lower, upper;
+    __asm__(KY_LOWER_HALF : "=x"(lower) : "x"(v));
+    __asm__(KY_UPPER_HALF : "=x"(upper) : "x"(v));
+    ((ky_half_float64 *)at)[0] += lower, ((ky_half_float64 *)at)[1] += upper;
+}
+#else
+#define ky_has_nan(v) (v[0] != v[0] || v[1] != v[1] || v[2] != v[2] || v[3] != v[3])
+#define KY_ACROSS(name, expression, v)             \
+    ({                                             \
+        ky_float32 a = v, b = ky_swap_lanes(a, 2); \
+        a = expression, b = ky_swap_lanes(a, 1);   \
+        (expression)[0];                           \
+    })
+
+KY_INLINE void ky_add_to_wide(char *at, ky_float32 v) { *(ky_float64 *)at += ky_convert(v, ky_float64); }
+#endif
+
+KY_INLINE void ky_fold_sum(char *at, ky_float32 v) { *(double *)at += KY_ACROSS("vaddps", a + b, v); }
+
+KY_INLINE void ky_fold_max(char *at, ky_float32 v) {
+    const float most = KY_ACROSS("vmaxps", ky_larger(a, b), v), old = *(float *)at;
+    *(float *)at = __builtin_expect(ky_has_nan(v), 0) ? __builtin_nanf("") : most > old ? most : old;
+}
+
+KY_INLINE void ky_fold_min(char *at, ky_float32 v) {
+    const float least = KY_ACROSS("vminps", ky_smaller(a, b), v), old = *(float *)at;
+    *(float *)at = __builtin_expect(ky_has_nan(v), 0) ? __builtin_nanf("") : least < old ? least : old;
+}
+
+/* Out of line, so that it is compiled once for all the kernels of a file. */
+static __attribute__((noinline, unused)) ky_float32 ky_sum_of_parts(const char *at, int64_t parts, int64_t apart) {
+    typedef float half __attribute__((vector_size(2 * KY_LANES)));
+    union {
+        half halves[2];
+        ky_float32 whole;
+    } sum;
+    ky_half_float64 lower = ((ky_half_float64 *)at)[0], upper = ((ky_half_float64 *)at)[1];
+    while (--parts) at += apart, lower += ((ky_half_float64 *)at)[0], upper += ((ky_half_float64 *)at)[1];
+    sum.halves[0] = ky_convert(lower, half), sum.halves[1] = ky_convert(upper, half);
+    return sum.whole;
+}
