@@ -99,7 +99,7 @@ class Launcher:
                 for new, old, array, place in zip(addresses, known, arrays, sized.places, strict=True)
             ]
             sized.latest = addresses, arrays
-        if sized.execute((*sized.sizes, *arrays)) is None:  # they overlap, or are not aligned
+        if sized.execute((*sized.sizes, *arrays)) is None:  # they overlap
             self._program(*sized.sizes, *arrays)
         if self._errors and (failed := int(arrays[-1])):
             error, message = self._errors[failed - 1]

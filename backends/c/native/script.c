@@ -40,6 +40,13 @@ typedef struct {
 } ndarray;
 enum { DENSE = 0x1, ALIGNED = 0x100, WRITABLE = 0x400 };
 
+/* Weights that are mapped from a file often lie at odd addresses, and these processors read them there. */
+#if defined __x86_64__ || defined __aarch64__
+enum { USABLE = DENSE };
+#else
+enum { USABLE = DENSE | ALIGNED };
+#endif
+
 /* From NumPy's table of C functions: PyDataMem_SetHandler, which returns the allocator that it replaces. */
 enum { SET_ALLOCATOR = 304 };
 static object *(*set_allocator)(object *), *pooling_allocator;
@@ -143,7 +150,7 @@ static int accept_arguments(const script *self, const input *inputs, object *arg
     if (PyTuple_Size(arguments) != self->inputs) return 0;
     for (int64_t k = 0; k < self->inputs; k++) {
         const ndarray *array = as_array(self, PyTuple_GetItem(arguments, k));
-        const int flags = DENSE | ALIGNED | (inputs[k].assigned ? WRITABLE : 0);
+        const int flags = USABLE | (inputs[k].assigned ? WRITABLE : 0);
         if (array->type != self->array_type || array->dtype != inputs[k].dtype) return 0;
         if (array->rank != inputs[k].rank || (array->flags & flags) != flags) return 0;
         for (int axis = 0; axis < array->rank; axis++)
