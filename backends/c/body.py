@@ -70,7 +70,10 @@ def _over_columns(lines: list[str], masked: bool) -> list[str]:
         return _block(loop, ["const int n = ky_lanes(columns - column);", *lines])
     return [
         "int64_t column = 0;",
-        *_block("for (const int64_t end = columns & -KY_LANES; column < end; column += KY_LANES)", ["enum { n = KY_LANES };", *lines]),
+        *_block(
+            "for (const int64_t end = columns & -KY_LANES; column < end; column += KY_LANES)",
+            ["enum { n = KY_LANES };", *lines],
+        ),
         *_block("if (column < columns)", ["const int n = columns - column;", *lines]),
     ]
 
@@ -135,7 +138,9 @@ class Body:
         return {
             k: known.strides[operand.number][self._row_axis] * operand.size
             for operand, k in self.operands.items()
-            if k in self._stepping and operand.role in ("KY_READ", "KY_WRITE") and known.strides[operand.number][-1] == 1
+            if k in self._stepping
+            and operand.role in ("KY_READ", "KY_WRITE")
+            and known.strides[operand.number][-1] == 1
         }
 
     def _loops(self, masked: bool, steps: dict[int, int]) -> list[str]:

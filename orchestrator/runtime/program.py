@@ -138,6 +138,8 @@ class Program:
             return self._call_on_device(arguments)
         given = {tensor: self._array(tensor, argument) for tensor, argument in zip(inputs, arguments, strict=True)}
         executable = self._executable(tuple([array.shape for array in given.values()]))
+        if (results := executable(tuple(given.values()))) is not None:
+            return results
         dense = {x: np.require(array, requirements=("C", "A")).view(x.dtype) for x, array in given.items()}
         copied = [x for x in updates if not np.may_share_memory(dense[x], given[x])]
         if not copied and (results := executable(tuple(dense.values()))) is not None:

@@ -85,6 +85,13 @@ static void multiply_panel(const product_job *job, scratch *own, const block *pl
     }
 }
 
+/* A plain copy hides behind the multiplications of a panel's first strip, if that is a full one. With narrower
+ * vectors the strip would cross the operand several times, which is slower. */
+static int packs_on_the_way(const product_job *job, const block *place) {
+    return WIDE == PANEL && has_dense_columns(job) && job->dtype == KY_FLOAT32 && !job->shape.panel &&
+           ky_ceil_div(place->rows, ky_ceil_div(place->rows, STRIP)) == STRIP;
+}
+
 static void multiply_block(const product_job *job, scratch *own, const block *place, const block *following) {
     const int64_t end = place->column + place->columns;
     locate_left(job, own, place);
@@ -98,7 +105,10 @@ static void multiply_block(const product_job *job, scratch *own, const block *pl
             sweep work = {own->taps, {.channels = depth, .taps = 1}, part.start > 0, {.wait = __INT64_MAX__}};
             if (job->in_place) work.taps += part.tap, work.part = part;
             if (depth) {
-                pack_right(job, own, place, part, column, ky_min(PANEL, end - column));
+                if (packs_on_the_way(job, place) && end - column >= PANEL)
+                    work.unpacked = right_at(job, place, part, column), work.pitch = 4 * job->shape.right_depth;
+                else
+                    pack_right(job, own, place, part, column, ky_min(PANEL, end - column));
                 if (column + PANEL < end)
                     work.ahead = memory_of(job, place, part, column + PANEL, steps);
                 else if (!last)

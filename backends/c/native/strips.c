@@ -23,16 +23,20 @@ typedef struct {
     slice part;
     int add;
     lookahead ahead;
+    const char *unpacked; /* the right operand, if the next strip is to pack it on its way */
+    int64_t pitch;
 } sweep;
 
 KY_INLINE const float *tap_of(const sweep *work, const left_row *row, int64_t tap) {
     return row->seen >> (work->part.tap + tap) & 1 ? row->at + work->taps[tap] + work->part.channel : zeros;
 }
 
-KY_INLINE void multiply(float *sums, const left_row *left, const float *right, int count, sweep *work, const int rows,
-                        const int vectors) {
+KY_INLINE void multiply(float *sums, const left_row *left, float *right, int count, sweep *work, const int rows,
+                        const int vectors, const int packs) {
     ky_float32 totals[STRIP][VECTORS] = {0};
     int64_t wait = work->ahead.wait;
+    const char *from = work->unpacked;
+    const int64_t pitch = work->pitch;
     for (int64_t tap = 0; tap < work->part.taps; tap++) {
         const float *ends[STRIP];
 #pragma GCC unroll 6
@@ -41,7 +45,12 @@ KY_INLINE void multiply(float *sums, const left_row *left, const float *right, i
             if (__builtin_expect(!--wait, 0)) wait = look_ahead(&work->ahead);
             ky_float32 columns[VECTORS];
 #pragma GCC unroll 4
-            for (int v = 0; v < vectors; v++) columns[v] = ((const ky_float32 *)right)[v];
+            for (int v = 0; v < vectors; v++)
+                if (packs)
+                    ((ky_float32 *)right)[v] = columns[v] = ky_load(float32, 32, from + 4 * v * KY_LANES, KY_LANES);
+                else
+                    columns[v] = ((ky_float32 *)right)[v];
+            from += packs ? pitch : 0;
 #pragma GCC unroll 6
             for (int row = 0; row < rows; row++) {
                 const ky_float32 factor = ky_splat_float32(ends[row][k]);
@@ -64,12 +73,16 @@ KY_INLINE void multiply(float *sums, const left_row *left, const float *right, i
     }
 }
 
-typedef void strip_function(float *sums, const left_row *left, const float *right, int count, sweep *work);
+static void packing_strip(float *sums, const left_row *left, float *right, sweep *work) {
+    multiply(sums, left, right, STRIP, work, STRIP, VECTORS, 1);
+    work->unpacked = 0;
+}
 
-#define STRIP_OF(rows, vectors)                                                                            \
-    static void strip_##rows##_##vectors(float *sums, const left_row *left, const float *right, int count, \
-                                         sweep *work) {                                                    \
-        multiply(sums, left, right, count, work, rows, vectors);                                           \
+typedef void strip_function(float *sums, const left_row *left, float *right, int count, sweep *work);
+
+#define STRIP_OF(rows, vectors)                                                                                     \
+    static void strip_##rows##_##vectors(float *sums, const left_row *left, float *right, int count, sweep *work) { \
+        multiply(sums, left, right, count, work, rows, vectors, 0);                                                 \
     }
 #define STRIPS_OF(vectors) STRIP_OF(2, vectors) STRIP_OF(4, vectors) STRIP_OF(5, vectors) STRIP_OF(6, vectors)
 #define BY_ROWS(v) {strip_2_##v, strip_2_##v, strip_4_##v, strip_4_##v, strip_5_##v, strip_6_##v}
@@ -84,8 +97,8 @@ static strip_function *const strips[VECTORS][STRIP] = {BY_ROWS(1), BY_ROWS(2), B
 static strip_function *const strips[VECTORS][STRIP] = {BY_ROWS(1), BY_ROWS(2)};
 #endif
 
-static void multiply_strip(float *sums, const left_row *left, const float *right, int rows, int64_t columns,
-                           sweep *work) {
+static void multiply_strip(float *sums, const left_row *left, float *right, int rows, int64_t columns, sweep *work) {
+    if (WIDE == PANEL && work->unpacked) return packing_strip(sums, left, right, work);
     for (; columns > 0; columns -= WIDE, sums += WIDE, right += WIDE * work->part.taps * work->part.channels)
         strips[ky_min(ky_ceil_div(columns, KY_LANES), VECTORS) - 1][rows - 1](sums, left, right, rows, work);
 }
@@ -105,8 +118,7 @@ KY_INLINE void filter(float *sums, const left_row *left, const float *right, con
     for (int v = 0; v < VECTORS; v++) ((ky_float32 *)sums)[v] = totals[v];
 }
 
-static void filter_strip(float *sums, const left_row *left, const float *right, int rows, int64_t columns,
-                         sweep *work) {
+static void filter_strip(float *sums, const left_row *left, float *right, int rows, int64_t columns, sweep *work) {
     for (int64_t at = 0; at < columns; at += WIDE, right += WIDE * work->part.taps)
         for (int row = 0; row < rows; row++) {
             const left_row moved = {left[row].at + at, left[row].seen};

@@ -21,14 +21,14 @@ typedef double ky_half_float64 __attribute__((vector_size(4 * KY_LANES)));
 #define KY_UPPER_HALF "vextractf128 $1, %1, %x0\n vcvtps2pd %x0, %0"
 #define ky_has_nan(v) __builtin_ia32_movmskps256((ky_float32)(v != v))
 #endif
-#define KY_ACROSS(name, expression, v)                                                                      \
-    ({                                                                                                      \
-        ky_float32 a = v, b;                                                                                \
-        __asm__(KY_TO_EIGHT_LANES(name) "vextractf128 $1, %t0, %x1\n" name " %x1, %x0, %x0\n"               \
-                                        "vpermilps $78, %x0, %x1\n" name " %x1, %x0, %x0\n"                 \
-                                        "vpermilps $177, %x0, %x1\n" name " %x1, %x0, %x0"                  \
-                : "+x"(a), "=x"(b));                                                                        \
-        a[0];                                                                                               \
+#define KY_ACROSS(name, expression, v)                                                        \
+    ({                                                                                        \
+        ky_float32 a = v, b;                                                                  \
+        __asm__(KY_TO_EIGHT_LANES(name) "vextractf128 $1, %t0, %x1\n" name " %x1, %x0, %x0\n" \
+                                        "vpermilps $78, %x0, %x1\n" name " %x1, %x0, %x0\n"   \
+                                        "vpermilps $177, %x0, %x1\n" name " %x1, %x0, %x0"    \
+                : "+x"(a), "=x"(b));                                                          \
+        a[0];                                                                                 \
     })
 
 KY_INLINE void ky_add_to_wide(char *at, ky_float32 v) {

@@ -51,10 +51,10 @@ KY_INLINE ky_lines ky_interleave(ky_lines a, ky_lines b, const int upper, const 
 #else
 KY_INLINE ky_lines ky_load_lines(const char *first, const char *second) { return *(const ky_line *)first; }
 
-#define KY_UNPACK(element, ...)                                                       \
-    ({                                                                                \
+#define KY_UNPACK(element, ...)                                                                                 \
+    ({                                                                                                          \
         const element __attribute__((vector_size(KY_SQUARE_BYTES))) x = (__typeof__(x))a, y = (__typeof__(x))b; \
-        (ky_lines)(__typeof__(x)){__VA_ARGS__};                                       \
+        (ky_lines)(__typeof__(x)){__VA_ARGS__};                                                                 \
     })
 KY_INLINE ky_lines ky_interleave(ky_lines a, ky_lines b, const int upper, const int size) {
     const int k = upper * 8 / size;
