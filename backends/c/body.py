@@ -222,7 +222,11 @@ class Body:
     def _load(self, value: Value) -> tuple[Varies, str]:
         moves, dtype = self._moves(value.source), self._nest.accesses[value.source].dtype
         cursor = self._access("KY_READ" if Varies.BY_COLUMN in moves else "KY_AS_IS", value.source)
-        return moves, self._read(dtype, self._address(cursor, dtype, moves), moves)
+        at = self._address(cursor, dtype, moves)
+        if self._inner is Varies.BY_ROW and moves is Varies.ALWAYS:
+            # The processor does not foresee this order, so the same place in the next tile is asked for.
+            self._inside.append(f"__builtin_prefetch({at} + rows * tile->operands[{cursor}].row, 0, 2);")
+        return moves, self._read(dtype, at, moves)
 
     def _product(self, value: Value) -> tuple[Varies, str]:
         at = self._address(self._cursor(Operand("KY_PRODUCT", 4, NO_BUFFER, 0)), "float32", Varies.ALWAYS)

@@ -1,7 +1,7 @@
 /* Nests that reduce nothing: elementwise work, broadcasts, transposes, and what follows a product. */
 #include "runtime.h"
 
-enum { TRANSPOSED_SIDE = 64 };
+enum { TRANSPOSED_ROWS = 128 };
 
 typedef struct {
     const ky_call *call;
@@ -29,10 +29,9 @@ static void map_tiles(const void *context, int64_t begin, int64_t end, int threa
 static int map(const ky_call *call) {
     const int row_axis = call->nest->row_axis, column_axis = call->nest->rank - 1;
     const int64_t rows = length(call, row_axis), columns = call->sizes[column_axis];
-    /* A staged tile is small enough to stay in the first cache, and square if it can be. */
-    const int64_t points = call->staging ? TRANSPOSED_SIDE * TRANSPOSED_SIDE : KY_TILE;
-    const int64_t widest = call->staging ? points / ky_min(ky_max(rows, 1), TRANSPOSED_SIDE) / 16 * 16 : points;
-    const int64_t width = even_step(columns, widest), tallest = points / width;
+    /* A staged tile is tall, so that a transposed operand is read in long runs too. */
+    const int64_t widest = call->staging ? KY_TILE / ky_min(ky_max(rows, 1), TRANSPOSED_ROWS) / 16 * 16 : KY_TILE;
+    const int64_t width = even_step(columns, widest), tallest = KY_TILE / width;
     const int64_t height = even_step(rows, tallest > 16 ? tallest / 16 * 16 : tallest);
     map_job job;
     job.call = call, job.tiles.rank = 0, job.tiles.count = 1, job.staging = 0;

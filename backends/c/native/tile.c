@@ -35,6 +35,13 @@ static ky_cursor locate(const ky_call *call, const ky_pass *pass, const ky_opera
                        view->column_axis == KY_NO_AXIS ? 0 : strides[view->column_axis] * size};
 }
 
+/* Whether each row of every operand starts where the last one ends, as staging can leave them. */
+static int is_one_run(const ky_pass *pass, const ky_tile *tile) {
+    for (int k = 0; k < pass->count; k++)
+        if (tile->operands[k].row != tile->operands[k].column * tile->columns) return 0;
+    return 1;
+}
+
 /* Small tiles come in layers, which are located once. `steps` has each operand's bytes from one to the next. */
 static void run_layers(const ky_call *call, const ky_pass *pass, const window *view, int64_t layers,
                        const int64_t *steps) {
@@ -53,6 +60,7 @@ static void run_layers(const ky_call *call, const ky_pass *pass, const window *v
             staging += ky_round_up(rows * tile.operands[k].row, 64);
         }
     }
+    if (count && !call->nest->reduced && is_one_run(pass, &tile)) tile.columns *= tile.rows, tile.rows = 1;
     for (;;) {
         for (int s = 0; s < count; s++)
             if (pass->operands[staged[s]].role == KY_READ)
