@@ -41,7 +41,7 @@ typedef ky_uint64 ky_complex64; /* the real part in the low half */
 /* How many lanes hold an element, when `left` remain. */
 KY_INLINE int ky_lanes(int64_t left) { return left < KY_LANES ? left : KY_LANES; }
 
-/* ky_load_BITS and ky_store_BITS touch the first n elements only. Loads leave the other lanes zero. */
+/* ky_load_BITS and ky_store_BITS touch the first n elements only, for n from 1. Loads leave the other lanes zero. */
 #define KY_COPYING_MOVES(bits)                                     \
     KY_INLINE ky_int##bits ky_load_##bits(const void *at, int n) { \
         ky_int##bits v = {0};                                      \
@@ -79,27 +79,63 @@ KY_INLINE void ky_store_64(void *at, ky_int64 v, int n) {
     __builtin_ia32_storedqudi512_mask(at, (ky_halves){v}.half[0], KY_MASK(n) & 0xff);
     __builtin_ia32_storedqudi512_mask(at + 64, (ky_halves){v}.half[1], KY_MASK(n) >> 8);
 }
-#else
-KY_COPYING_MOVES(8)
-KY_COPYING_MOVES(16)
-KY_COPYING_MOVES(64)
-#if defined __AVX2__
+#elif defined __AVX2__
+/* These call nothing: a call in a loop's tail would keep the loop's totals out of registers too. */
+#define KY_WHOLE(bits, at) (((struct __attribute__((packed)) { ky_int##bits v; } *)(at))->v)
+#define KY_IS_WHOLE(n) (__builtin_constant_p(n) && n == KY_LANES)
+typedef int ky_pairs __attribute__((vector_size(16)));
+typedef union {
+    ky_int64 whole;
+    ky_int32 half[2];
+} ky_halves;
+
 KY_INLINE ky_int32 ky_load_32(const void *at, int n) {
-    ky_int32 v;
-    if (!__builtin_constant_p(n) || n < KY_LANES) return __builtin_ia32_maskloadd256(at, KY_LANE_NUMBERS < n);
-    __builtin_memcpy(&v, at, sizeof v);
-    return v;
+    return KY_IS_WHOLE(n) ? KY_WHOLE(32, at) : __builtin_ia32_maskloadd256(at, KY_LANE_NUMBERS < n);
 }
 
 KY_INLINE void ky_store_32(void *at, ky_int32 v, int n) {
-    if (n < KY_LANES)
-        __builtin_ia32_maskstored256(at, KY_LANE_NUMBERS < n, v);
-    else
-        __builtin_memcpy(at, &v, sizeof v);
+    if (n < KY_LANES) return __builtin_ia32_maskstored256(at, KY_LANE_NUMBERS < n, v);
+    KY_WHOLE(32, at) = v;
+}
+
+KY_INLINE ky_int64 ky_load_64(const void *at, int n) {
+    if (KY_IS_WHOLE(n)) return KY_WHOLE(64, at);
+    return (ky_halves){.half = {ky_load_32(at, 2 * n), ky_load_32(at + 32, 2 * n - KY_LANES)}}.whole;
+}
+
+KY_INLINE void ky_store_64(void *at, ky_int64 v, int n) {
+    ky_store_32(at, (ky_halves){v}.half[0], 2 * n), ky_store_32(at + 32, (ky_halves){v}.half[1], 2 * n - KY_LANES);
+}
+
+/* Whole pairs go through a mask, and the last element by itself. */
+KY_INLINE ky_int16 ky_load_16(const void *at, int n) {
+    if (KY_IS_WHOLE(n)) return KY_WHOLE(16, at);
+    const ky_int16 last = ((ky_int16)KY_EACH_LANE(KY_LANE_NUMBER) == (int16_t)(n - 1)) & ((const int16_t *)at)[n - 1];
+    return last | (ky_int16)__builtin_ia32_maskloadd(at, (ky_pairs){0, 1, 2, 3} < n / 2);
+}
+
+KY_INLINE void ky_store_16(void *at, ky_int16 v, int n) {
+    if (n == KY_LANES) return (void)(KY_WHOLE(16, at) = v);
+    __builtin_ia32_maskstored(at, (ky_pairs){0, 1, 2, 3} < n / 2, (ky_pairs)v);
+    ((int16_t *)at)[n - 1] = v[n - 1];
+}
+
+KY_INLINE ky_int8 ky_load_8(const void *at, int n) {
+    if (n == KY_LANES) return KY_WHOLE(8, at);
+    uint64_t bytes = 0;
+    while (n--) bytes = bytes << 8 | ((const uint8_t *)at)[n];
+    return (ky_int8)bytes;
+}
+
+KY_INLINE void ky_store_8(void *at, ky_int8 v, int n) {
+    if (n == KY_LANES) return (void)(KY_WHOLE(8, at) = v);
+    for (uint64_t bytes = (uint64_t)v; n--; bytes >>= 8) *(uint8_t *)at++ = bytes;
 }
 #else
+KY_COPYING_MOVES(8)
+KY_COPYING_MOVES(16)
 KY_COPYING_MOVES(32)
-#endif
+KY_COPYING_MOVES(64)
 #endif
 
 /* Lanes of `a` and `b`, numbered through both, in the constant order `from`. */
