@@ -33,6 +33,7 @@ from kernelyard.backends.process import Limits
 _SEMANTICS = ("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off")
 _FLAGS = ("-shared", "-fPIC", "-pipe", "-w", "-Wno-psabi", *_SEMANTICS)
 # The vectors are explicit and the invariants hoisted, so -O1 would take twice as long for code that is no faster.
+# KY_OPTIMISED marks the exceptions.
 _KERNEL_FLAGS = ("-Og", "-fexpensive-optimizations", "-fno-asynchronous-unwind-tables", "-lm")
 _LIBRARY_FLAGS = ("-O2", "-pthread")
 

@@ -23,6 +23,7 @@ MOST_VALUES = 1024
 MOST_OPERANDS = 96
 MOST_AXES = 32
 
+_WORTH_OPTIMISING = 14
 _GEOMETRY_WORDS = {"MatMul": 16, "Conv2D": 29}
 
 
@@ -96,11 +97,13 @@ def _nest(nest: Nest, known: Known | None, isa: Isa, functions: dict[str, str]) 
         body = Body(nest, plan, sweep, isa, slots)
         text = "".join(f"    {line}\n" for line in body.lines(known))
         name = f"pass_{xxhash.xxh3_64_hexdigest(text.encode())}"
-        functions[name] = f"static void {name}(const ky_tile *tile) {{\n{text}}}\n"
+        costs = [COSTS.get(nest.values[number].op, 1) for number in sweep.values]
+        mark = "KY_OPTIMISED\n" if max(costs, default=0) >= _WORTH_OPTIMISING and not (sweep.kept or known) else ""
+        functions[name] = f"{mark}static void {name}(const ky_tile *tile) {{\n{text}}}\n"
         operands = ", ".join("{{{}, {}, {}, {}}}".format(*operand) for operand in body.operands)
         passes.append(f"        {{{name}, {sweep.kept:d}, {len(body.operands)}, (const ky_operand[]){{{operands}}}}},")
         if not sweep.kept:
-            cost += sum(COSTS.get(nest.values[number].op, 1) for number in sweep.values) * 16 // isa.lanes
+            cost += sum(costs) * 16 // isa.lanes
             cost += sum(operand.size for operand in body.operands) // 2
     rank, scalars = len(nest.axes), sum(value.op == "scalar" for value in nest.values)
     words = rank + len(nest.accesses) * (rank + 1) + scalars + (_GEOMETRY_WORDS[nest.product.op] if nest.product else 0)
