@@ -15,6 +15,9 @@ from kernelyard.backends.loops.kernel import NO_BUFFER, Nest, Store, Value, comb
 # A loop of more values than this hides the cost of masking, and a copy for the tail would only slow the compiler.
 _MOST_VALUES_COPIED = 24
 _MOST_STREAMS_DOWN = 3
+# With narrow vectors, the shortest loops would spend most of their time counting.
+_MOST_VALUES_UNROLLED, _UNROLLING = 3, 4
+_DENSE = ("KY_READ", "KY_WRITE")
 _FOLDS = {"ReduceSum": "ky_fold_sum", "ReduceMax": "ky_fold_max", "ReduceMin": "ky_fold_min"}
 
 
@@ -63,17 +66,18 @@ def _block(head: str, lines: list[str]) -> list[str]:
     return [f"{head} {{", *(f"    {line}" for line in lines), "}"]
 
 
-def _over_columns(lines: list[str], masked: bool) -> list[str]:
+def _over_columns(lines: list[str], masked: bool, unrolled: bool = False) -> list[str]:
     """One loop whose last vector may be partial or, unless `masked`, whole vectors and then the rest."""
     if masked:
         loop = "for (int64_t column = 0; column < columns; column += KY_LANES)"
         return _block(loop, ["const int n = ky_lanes(columns - column);", *lines])
+    whole = "enum { n = KY_LANES };"
+    turn = [whole, *["{", *(f"    {line}" for line in lines), "}", "column += KY_LANES;"] * _UNROLLING]
+    several = _block(f"for (const int64_t end = columns & -({_UNROLLING} * KY_LANES); column < end;)", turn)
     return [
         "int64_t column = 0;",
-        *_block(
-            "for (const int64_t end = columns & -KY_LANES; column < end; column += KY_LANES)",
-            ["enum { n = KY_LANES };", *lines],
-        ),
+        *(several if unrolled else ()),
+        *_block("for (const int64_t end = columns & -KY_LANES; column < end; column += KY_LANES)", [whole, *lines]),
         *_block("if (column < columns)", ["const int n = columns - column;", *lines]),
     ]
 
@@ -123,6 +127,8 @@ class Body:
 
     def lines(self, known: Known | None = None) -> list[str]:
         """The function's statements; with the nest's numbers, a copy for those comes first."""
+        if self._only_copies():
+            return [f"ky_copy_tile(tile, {next(iter(self.operands)).size});"]
         head = ["const int64_t rows = tile->rows, columns = tile->columns, *const scalars = tile->scalars;"]
         head += [f"char *p{k} = tile->operands[{k}].at;" for k in self.operands.values()]
         if known and not self._pass.kept:
@@ -133,21 +139,25 @@ class Body:
         hidden = self._inner is Varies.BY_ROW or len(self._inside) > _MOST_VALUES_COPIED
         return [*head, *self._loops(self._pass.kept or (self._isa.masks and hidden), {})]
 
+    def _only_copies(self) -> bool:
+        dtypes = {self._nest.accesses[operand.number].dtype for operand in self.operands if operand.role in _DENSE}
+        roles = tuple(operand.role for operand in self.operands)
+        return roles == _DENSE and len(self._pass.values) == len(dtypes) == 1 and not self._pass.kept
+
     def _known_steps(self, known: Known) -> dict[int, int]:
         """The bytes from row to row, of the operands that are not staged."""
         return {
             k: known.strides[operand.number][self._row_axis] * operand.size
             for operand, k in self.operands.items()
-            if k in self._stepping
-            and operand.role in ("KY_READ", "KY_WRITE")
-            and known.strides[operand.number][-1] == 1
+            if k in self._stepping and operand.role in _DENSE and known.strides[operand.number][-1] == 1
         }
 
     def _loops(self, masked: bool, steps: dict[int, int]) -> list[str]:
         rows = "for (int64_t row = 0; row < rows; row++)"
         if self._inner is Varies.BY_ROW:
             return [*self._top, *_over_columns([*self._before, *_block(rows, self._inside), *self._after], masked)]
-        loops = [*self._before, *_over_columns(self._inside, masked), *self._after]
+        unrolled = not self._isa.masks and len(self._inside) <= _MOST_VALUES_UNROLLED
+        loops = [*self._before, *_over_columns(self._inside, masked, unrolled), *self._after]
         loops += [f"p{k} += {steps.get(k, f'tile->operands[{k}].row')};" for k in self._stepping]
         return [*self._top, *(loops if self._pass.kept else _block(rows, loops))]
 

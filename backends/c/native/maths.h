@@ -3,14 +3,6 @@
 #pragma once
 #include "vector.h"
 
-/* For a pass with maths functions, whose constants belong outside its loops. Before version 12, gcc's attribute would
- * drop the flags that fix the meaning of arithmetic; clang's -Og does the work unasked. */
-#if __GNUC__ >= 12 && !defined __clang__
-#define KY_OPTIMISED __attribute__((optimize("O1")))
-#else
-#define KY_OPTIMISED
-#endif
-
 #define KY_INFINITY __builtin_inff()
 #define KY_LANEWISE(type, expression)    \
     ({                                   \

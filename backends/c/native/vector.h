@@ -21,6 +21,14 @@
 #define ky_convert __builtin_convertvector
 #define KY_FOR_LANES for (int lane = 0; lane < KY_LANES; lane++)
 
+/* For the few functions that need more than -Og, such as passes whose maths has many constants. Before version 12,
+ * gcc's attribute would drop the flags that fix the meaning of arithmetic; clang's -Og does the work unasked. */
+#if __GNUC__ >= 12 && !defined __clang__
+#define KY_OPTIMISED __attribute__((optimize("O1")))
+#else
+#define KY_OPTIMISED
+#endif
+
 typedef KY_VECTOR(int8_t) ky_int8;
 typedef KY_VECTOR(int16_t) ky_int16;
 typedef KY_VECTOR(int32_t) ky_int32;
@@ -41,7 +49,8 @@ typedef ky_uint64 ky_complex64; /* the real part in the low half */
 /* How many lanes hold an element, when `left` remain. */
 KY_INLINE int ky_lanes(int64_t left) { return left < KY_LANES ? left : KY_LANES; }
 
-/* ky_load_BITS and ky_store_BITS touch the first n elements only, for n from 1. Loads leave the other lanes zero. */
+/* ky_load_BITS and ky_store_BITS touch the first n elements only (at least one, unless BITS is 32). Loads leave the
+ * other lanes zero. */
 #define KY_COPYING_MOVES(bits)                                     \
     KY_INLINE ky_int##bits ky_load_##bits(const void *at, int n) { \
         ky_int##bits v = {0};                                      \
@@ -230,6 +239,21 @@ KY_INLINE ky_int16 ky_encode_bfloat16(ky_float32 v) { return ky_narrow_16((ky_in
 #define ky_load(dtype, bits, at, n) ky_decode_##dtype(ky_load_##bits(at, n))
 #define ky_store(dtype, bits, at, v, n) ky_store_##bits(at, ky_encode_##dtype(v), n)
 #define ky_broadcast(dtype, bits, at) ky_decode_##dtype(ky_splat_int##bits(*(const int##bits##_t *)(at)))
+
+/* The pass that only moves elements, which need not be decoded. A row's last vector overlaps the one before it. */
+static KY_OPTIMISED __attribute__((noinline, unused)) void ky_copy_tile(const ky_tile *tile, int size) {
+    typedef char run __attribute__((vector_size(4 * KY_LANES), aligned(1)));
+    const int64_t bytes = tile->columns * size, last = bytes - sizeof(run);
+    ky_cursor from = tile->operands[0], to = tile->operands[1];
+    for (int64_t rows = tile->rows; rows; rows--, from.at += from.row, to.at += to.row)
+        if (last >= 0) {
+            for (int64_t at = 0; at < last; at += sizeof(run)) *(run *)(to.at + at) = *(run *)(from.at + at);
+            *(run *)(to.at + last) = *(run *)(from.at + last);
+        } else {
+            ky_store_32(to.at, ky_load_32(from.at, bytes / 4), bytes / 4);
+            for (int64_t at = bytes & -4; at < bytes; at++) to.at[at] = from.at[at];
+        }
+}
 
 KY_INLINE int64_t ky_wrap_index(int64_t index, int64_t length) { return index < 0 ? index + length : index; }
 
