@@ -11,7 +11,6 @@ from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.ir.meanings import identity
 from kernelyard.backends.loops.kernel import NO_BUFFER, Nest, Store, Value, combiner, running
 
-
 # A loop of more values than this hides the cost of masking, and a copy for the tail would only slow the compiler.
 _MOST_VALUES_COPIED = 24
 _MOST_STREAMS_DOWN = 3
