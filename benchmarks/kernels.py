@@ -23,7 +23,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from suite import write_suite
-from timing import best_seconds, machine, race
+from timing import best_seconds, hold_pytorch_to, machine, race
 
 import kernelyard
 from kernelyard.orchestrator.importers.files import read_sources
@@ -52,10 +52,9 @@ def ours(files, cache, target):
 
 
 def inductor(files, cache, target):
-    """What compiles the files as one graph. With `cpu:avx2`, PyTorch is held to that too."""
+    """What compiles the files as one graph."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-    if isa := target.partition(":")[2]:
-        os.environ["ATEN_CPU_CAPABILITY"] = "default" if isa == "baseline" else isa
+    hold_pytorch_to(target)
     import torch._inductor
     from aten import in_torch
 

@@ -19,7 +19,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from timing import best_seconds, machine
+from timing import best_seconds, hold_pytorch_to, machine
 
 PEERS = {"torch": ("eager", "inductor"), "onnx": ("onnxruntime",)}
 MEASURES = ("cold", "warm", "call")
@@ -39,6 +39,7 @@ def reals(*shape):
 
 def torch_starter(job, contender):
     """Loads the model. The function that it returns compiles it, and returns one that calls it."""
+    hold_pytorch_to(job.target)
     # transformers would take kernels.py, in this folder, for its own package of that name.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent]
     import torch

@@ -1,6 +1,7 @@
 """What the benchmarks share."""
 
 import math
+import os
 import platform
 import time
 from pathlib import Path
@@ -26,6 +27,14 @@ def race(*calls, rounds=3, budget=0.2):
         min(times)
         for times in zip(*([best_seconds(call, budget) for call in calls] for _ in range(rounds)), strict=True)
     ]
+
+
+def hold_pytorch_to(target):
+    """Gives PyTorch and its libraries no wider instructions than the target has, if called before the import."""
+    if target == "cpu:avx2":
+        os.environ.update(ATEN_CPU_CAPABILITY="avx2", ONEDNN_MAX_CPU_ISA="AVX2", MKL_ENABLE_INSTRUCTIONS="AVX2")
+    elif target == "cpu:baseline":
+        os.environ.update(ATEN_CPU_CAPABILITY="default", ONEDNN_MAX_CPU_ISA="SSE41", MKL_ENABLE_INSTRUCTIONS="SSE4_2")
 
 
 def machine():
