@@ -1,6 +1,7 @@
 """Files as JSON documents, within limits."""
 
 import json
+import os
 import stat
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,27 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise InputError(f"it cannot be read: {error.strerror}") from None
     except UnicodeDecodeError as error:
+        if error.encoding == "utf-8" and b"\0" in raw:
+            raise InputError("it is binary, not text") from None
         raise InputError(f"it is not {error.encoding} text at byte {error.start}; save it as UTF-8") from None
+
+
+def read_document(path: Path) -> Any:
+    """The JSON document in an input file. If the file is of another kind, the error says what to give instead."""
+    try:
+        return parse(read_text(path))
+    except InputError as error:
+        from kernelyard.orchestrator.bundles.container import is_bundle
+
+        if not os.path.isfile(path):  # noqa: PTH113 (unlike Path.is_file, this does not raise)
+            raise
+        if is_bundle(path):
+            raise InputError(
+                "it is a bundle, already built; give it to `kernelyard run` or `kernelyard.load`"
+            ) from None
+        if path.suffix.lower() in (".json", ".info"):
+            raise
+        raise InputError(f"{error}; an input is a description, a graph in JSON, or a model named *.onnx") from None
 
 
 def parse(text: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.graph import Graph
 from kernelyard.orchestrator.importers import builder, graph_json, mindspore
-from kernelyard.orchestrator.importers.documents import parse, read_text
+from kernelyard.orchestrator.importers.documents import read_document
 from kernelyard.orchestrator.importers.folders import candidates
 
 _DESCRIPTION_KEYS = {"op_desc", "input_desc", "output_desc"}
@@ -68,7 +68,7 @@ def read_if_input(path: Path) -> Source | None:
 
         return onnx_model.read(path)
     try:
-        graph = _graph(parse(read_text(path)), path.stem)
+        graph = _graph(read_document(path), path.stem)
     except InputError as error:
         return Source(path, error=str(error))
     return None if graph is None else Source(path, graph)

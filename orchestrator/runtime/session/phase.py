@@ -7,7 +7,7 @@ from pathlib import Path
 from kernelyard.backends.errors import InputError
 from kernelyard.backends.ir.graph import Graph, Tensor, fused_nodes
 from kernelyard.orchestrator.importers import builder, graph_json
-from kernelyard.orchestrator.importers.documents import parse, read_text
+from kernelyard.orchestrator.importers.documents import read_document
 from kernelyard.orchestrator.importers.files import Source, read_file
 from kernelyard.orchestrator.importers.interface import Form, Interface
 from kernelyard.orchestrator.runtime.program import Program
@@ -47,7 +47,7 @@ def _read(given: Path | builder.Graph) -> tuple[Graph, Interface]:
 
         graph, initializers = read_with_parameters(given)
         return graph, Interface(initializers)
-    document = parse(read_text(given))
+    document = read_document(given)
     if isinstance(document, dict) and "outputs" in document and "op_desc" not in document:
         return graph_json.read_with_interface(document)
     source = read_file(given)

@@ -9,6 +9,7 @@ import pytest
 from graphs import sketch, write
 from typer.testing import CliRunner
 
+import kernelyard
 from kernelyard.orchestrator.cli.main import app
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -101,3 +102,15 @@ def test_a_command_leaves_the_log_level_as_it_was(command, caplog):
     with caplog.at_level(logging.ERROR, "kernelyard"):
         command("build add.json --verbose")
         assert logging.getLogger("kernelyard").level == logging.ERROR
+
+
+def test_a_file_of_another_kind_is_not_taken_for_badly_encoded_text(command):
+    command("build double.json -o double.kyb")
+    for word in ("build", "verify", "explain"):
+        assert "double.kyb: it is a bundle, already built; give it to `kernelyard run`" in command(
+            f"{word} double.kyb", 1
+        )
+    with pytest.raises(kernelyard.KernelyardError, match="it is a bundle"):
+        kernelyard.Session().compile("eval", "double.kyb")
+    assert "in.npz: it is binary, not text; an input is a description" in command("run in.npz", 1)
+    assert "absent.kyb: it cannot be read" in command("build absent.kyb", 1)
