@@ -23,11 +23,23 @@ from kernelyard.orchestrator.atomic import replacing, writable
 from kernelyard.orchestrator.build.pipeline import build_paths
 from kernelyard.orchestrator.build.result import BuildError
 from kernelyard.orchestrator.cli.flags import BUILD_FLAGS, Json, with_options
-from kernelyard.orchestrator.cli.terminal import printable, progress_bar
+from kernelyard.orchestrator.cli.terminal import printable, progress_bar, say
 from kernelyard.orchestrator.config import Options
 from kernelyard.orchestrator.runtime.program import Program
 
 _UNREADABLE = (ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error)
+# The options that would change what runs, or write a file.
+_FOR_BUILDS = (
+    "generator",
+    "devices",
+    "cost_split",
+    "op_level",
+    "enable_ops",
+    "disable_ops",
+    "enable_ops_only",
+    "dump",
+    "trace",
+)
 
 
 @with_options(*(flag for flag in BUILD_FLAGS if flag != "target"))
@@ -86,6 +98,9 @@ def _programs(model: Path, target: str | None, options: Options) -> Sequence[Pro
     from kernelyard.orchestrator.bundles.read import read_bundle
 
     if is_bundle(model):
+        if idle := [name for name in _FOR_BUILDS if getattr(options, name) != getattr(Options, name)]:
+            flags = ", ".join(f"--{name.replace('_', '-')}" for name in idle)
+            say(f"warning: {model} is already built, so these have no effect: {flags}; give them to `kernelyard build`")
         return read_bundle(model, target, options.threads).programs
     with progress_bar("building") as progress:
         result = build_paths([model], replace(options, target=target or options.target), progress)

@@ -114,3 +114,12 @@ def test_a_file_of_another_kind_is_not_taken_for_badly_encoded_text(command):
         kernelyard.Session().compile("eval", "double.kyb")
     assert "in.npz: it is binary, not text; an input is a description" in command("run in.npz", 1)
     assert "absent.kyb: it cannot be read" in command("build absent.kyb", 1)
+
+
+def test_build_flags_are_not_ignored_in_silence_for_a_bundle(command):
+    command("build add.json -o add.kyb")
+    words = ["run", "add.kyb", "--inputs", "in.npz"]
+    assert CliRunner().invoke(app, words).stderr == ""
+    result = CliRunner().invoke(app, [*words, "--devices", "2", "--trace", "trace.json"])
+    assert result.exit_code == 0
+    assert "add.kyb is already built, so these have no effect: --devices, --trace;" in result.stderr
