@@ -46,6 +46,10 @@ _RULES: dict[str, Any] = {
     "dump": Path,
     "trace": Path,
 }
+# Where pydantic's words would describe the converted value, not what the user wrote.
+_ADVICE = {
+    "devices": f"give a count from 1 to {MOST_DEVICES}, or a whole share from 1 to 1,000,000 for each, such as 3,1"
+}
 
 
 @cache
@@ -58,4 +62,4 @@ def converted(name: str, annotation: Any, value: object) -> Any:
     try:
         return _adapter(name, annotation).validate_python(value)
     except Invalid as error:
-        raise ValueError(error.errors()[0]["msg"].lower()) from None
+        raise ValueError(_ADVICE.get(name) or error.errors()[0]["msg"].lower()) from None

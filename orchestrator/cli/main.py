@@ -44,6 +44,10 @@ def _build(paths: list[Path], options: Options, output: Path | None = None) -> B
         f"built {summary.graphs - len(summary.errors)} of {summary.graphs} graphs in {seconds:.2f} s: "
         f"{summary.unique} kernels, {summary.hits} cached, {summary.compiled} compiled, {summary.splits} splits"
     )
+    if len(options.devices) > 1 and not summary.chains and not summary.errors:
+        say(
+            "nothing is split over the devices; `kernelyard explain` lists the chains of convolutions, if there are any"
+        )
     return result
 
 

@@ -68,7 +68,7 @@ def _part_finding(part: Part, above: Part | None, below: Part | None) -> PartFin
 
 def chain_lines(chain: ChainFinding) -> Iterator[str]:
     yield f"chain of {chain.length} convolution(s) to {chain.result!r}"
-    yield "  " + " -> ".join(f"[{', '.join(map(str, shape))}]" for shape in chain.shapes)
+    yield "  " + " -> ".join(f"[{', '.join(map(_brief, shape))}]" for shape in chain.shapes)
     if chain.reason:
         yield f"  left whole: {chain.reason}"
     owner, unit = "strip" if chain.split == "strips" else "device", "channels" if chain.split == "channels" else "rows"
@@ -77,3 +77,8 @@ def chain_lines(chain: ChainFinding) -> Iterator[str]:
         for number, (rows, halo, pads) in enumerate(zip(part.reads, part.halos, part.padding, strict=True), 1):
             edges = f"halo {halo[0]}+{halo[1]}, padding {pads[0]}+{pads[1]}"
             yield f"    convolution {number} reads rows {rows[0]}:{rows[1]}, {edges}"
+
+
+def _brief(size: int | str) -> str:
+    """The formula of a derived size grows with each convolution, and would bury the rest."""
+    return "?" if isinstance(size, str) and size.endswith(")") else str(size)

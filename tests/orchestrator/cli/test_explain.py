@@ -57,4 +57,4 @@ def test_chains_are_shown_with_their_rows_and_halos_or_why_they_are_whole(shop: 
     assert (whole["split"], whole["reason"], whole["shapes"][0]) == (None, "its height is dynamic", [1, "h", 8, 4])
     text = shop.run("explain", path, "--devices", "3,1", "--no-source")[0]
     assert "device 1 makes rows 6:8\n      convolution 1 reads rows 10:16, halo 3+0, padding 0+1" in text
-    assert "left whole: its height is dynamic" in text
+    assert "-> [1, ?, 4, 4]\n    left whole: its height is dynamic" in text

@@ -78,6 +78,8 @@ def test_mistakes_are_named(command):
         ("build add.json absent.json -o partial.kyb", 1, "partial.kyb is not written"),
         ("explain add.json --target cpu,cpu:baseline", 2, "explain takes one target at a time"),
         ("verify add.json --target cpu,cpu:baseline", 2, "verify takes one target at a time"),
+        ("build add.json --devices 0", 2, "devices cannot be '0': give a count from 1 to 64"),
+        ("build add.json --devices 0.5,0.5", 2, "or a whole share"),
         ("build add.json --target cpu,cpu:z80", 2, "no target 'cpu:z80'"),
     ]:
         assert message in command(words, status)
@@ -123,3 +125,10 @@ def test_build_flags_are_not_ignored_in_silence_for_a_bundle(command):
     result = CliRunner().invoke(app, [*words, "--devices", "2", "--trace", "trace.json"])
     assert result.exit_code == 0
     assert "add.kyb is already built, so these have no effect: --devices, --trace;" in result.stderr
+
+
+def test_a_build_says_when_devices_split_nothing(command):
+    for flags, said in (([], False), (["--devices", "2"], True)):
+        assert (
+            "nothing is split over the devices" in CliRunner().invoke(app, ["build", "add.json", *flags]).stderr
+        ) == said
