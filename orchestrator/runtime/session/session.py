@@ -33,6 +33,8 @@ class Session:
 
     def __init__(self, target: str | None = None, cache_dir: StrPath | None = None, **options: Any) -> None:
         self._options = load_options(target=target, cache_dir=cache_dir, **options)
+        if "," in self._options.target:
+            raise UsageError(f"a session takes one target, not {self._options.target!r}")
         registry.find(self._options.target, self._options.generator)
         self._state = State(runs_on_gpu(self._options.target))
         self._sources: dict[str, Source] = {}

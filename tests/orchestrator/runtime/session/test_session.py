@@ -203,3 +203,8 @@ def test_graphviz_shows_any_name_as_it_is(new_session, tmp_path):
     shown = {text.text for text in ElementTree.fromstring(drawn.stdout).iterfind(".//{*}text")}
     assert shown >= {*names[:3], "nul\\x00\\t", "long" * 50, "Mul", "w", "2.5"}
     assert not drawn.stderr
+
+
+def test_a_session_takes_one_target():
+    with pytest.raises(KernelyardError, match="one target, not 'cpu,cpu:avx2'"):
+        kernelyard.Session("cpu,cpu:avx2")
