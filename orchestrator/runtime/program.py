@@ -186,6 +186,10 @@ class Program:
         except (ValueError, TypeError, RuntimeError) as error:
             raise self._refusal(f"input {tensor.name!r} cannot be read as an array: {error}") from None
         if array.dtype != numpy_dtype(tensor.dtype):
+            if not hasattr(argument, "dtype"):
+                advice = "; unpack it with ** to pass its arrays by name" if isinstance(argument, Mapping) else ""
+                kind = type(argument).__name__
+                raise self._refusal(f"input {tensor.name!r} is a {kind}, not an array of {tensor.dtype}{advice}")
             raise self._refusal(f"input {tensor.name!r} has dtype {array.dtype}, not {tensor.dtype}")
         return array
 
