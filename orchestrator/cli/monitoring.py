@@ -1,6 +1,7 @@
 """The commands that show what builds did, and whether they can work. Each imports its own code, to spare `build`."""
 
 import json
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +17,12 @@ Since = Annotated[
     str | None,
     typer.Option(metavar="WHEN", help="Only the builds since then: a duration such as 2h or 7d, or an ISO date."),
 ]
+
+
+def _remark_if_absent(cache_dir: Path) -> None:
+    """The figures of a misspelt folder would pass for those of a cache that does not work."""
+    if not os.path.isdir(cache_dir):  # noqa: PTH112 (unlike Path.is_dir, this does not raise)
+        say(f"there is no cache at {cache_dir}, so every figure is zero")
 
 
 @with_options()
@@ -35,6 +42,7 @@ def stats(
     if prometheus and since is not None:
         raise UsageError("--prometheus does not go with --since, as its counters must never fall; use increase() there")
     figures = stats_for(options, since, zero)
+    _remark_if_absent(options.cache_dir)
     if prometheus:
         print(figures.prometheus(), end="")
     else:
@@ -56,6 +64,7 @@ def report(
     from kernelyard.orchestrator.report.statistics import moment
 
     write_report(options.cache_dir, output, None if since is None else moment(since))
+    _remark_if_absent(options.cache_dir)
     say(f"wrote {output}")
 
 

@@ -31,6 +31,9 @@ def test_json_is_alone_on_stdout_and_each_round_has_a_line(shop: Workshop) -> No
     assert min(stats["bytes"], stats["seconds_saved"], stats["seconds_compiling"]) > 0
     assert "hit rate            50.0%\n" in shop.run("stats")[0]
     assert shop.json("stats", "--cache-dir", "absent")["entries"] == 0
+    for word in ("stats", "report"):
+        assert "there is no cache at absent" in shop.run(word, "--cache-dir", "absent")[1]
+        assert "no cache" not in shop.run(word)[1]
 
 
 def test_inputs_that_fail_give_status_1_and_the_rest_are_built(shop: Workshop) -> None:
