@@ -1,5 +1,6 @@
 """Trains a small classifier in a session, resumes it in another process, exports it, and replicates it."""
 
+import argparse
 import itertools
 import json
 import subprocess
@@ -94,7 +95,7 @@ def main(folder):
     second = train(session, batches)
     check(second[-1] < first[0] / 10, f"the loss falls from {first[0]:.3f} to {second[-1]:.3f} in {2 * STEPS} steps")
 
-    resumed = subprocess.check_output([sys.executable, __file__, folder / "spirals.safetensors"])
+    resumed = subprocess.check_output([sys.executable, __file__, "--resume", folder / "spirals.safetensors"])
     check(json.loads(resumed) == second, f"a new process resumes at step {STEPS} to the same losses")
 
     x, labels = next(batches)
@@ -111,8 +112,10 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        resume(sys.argv[1])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--resume", metavar="CHECKPOINT", help="only go on from this checkpoint, and print the losses")
+    if checkpoint := parser.parse_args().resume:
+        resume(checkpoint)
     else:
         with tempfile.TemporaryDirectory() as scratch:
             main(Path(scratch))

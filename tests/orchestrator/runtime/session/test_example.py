@@ -22,6 +22,10 @@ def test_the_example_trains_resumes_exports_and_replicates(warm_cache):
     assert replicated == "two replicas start from equal parameters"
 
 
+def test_the_example_has_help(warm_cache):
+    assert "--resume CHECKPOINT" in python(warm_cache, "examples/train.py", "--help")
+
+
 def test_the_manuals_examples_run(warm_cache):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/sessions.md").read_text(), re.MULTILINE | re.DOTALL)
     assert python(warm_cache, "-c", "\n".join([*blocks, "print('done')"])) == "done\n"
