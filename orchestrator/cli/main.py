@@ -28,6 +28,21 @@ app = typer.Typer(
 app.add_typer(upkeep.app, name="cache")
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"kernelyard {version('kernelyard')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the release.")] = False,
+) -> None:
+    pass
+
+
 def _check_one_target(command: str, options: Options) -> None:
     if "," in options.target:
         raise UsageError(f"{command} takes one target at a time")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from importlib.metadata import version
 
 import ml_dtypes
 import numpy as np
@@ -132,3 +133,7 @@ def test_a_build_says_when_devices_split_nothing(command):
         assert (
             "nothing is split over the devices" in CliRunner().invoke(app, ["build", "add.json", *flags]).stderr
         ) == said
+
+
+def test_the_version_is_the_installed_one(command):
+    assert command("--version") == f"kernelyard {version('kernelyard')}\n"
