@@ -81,4 +81,4 @@ def chain_lines(chain: ChainFinding) -> Iterator[str]:
 
 def _brief(size: int | str) -> str:
     """The formula of a derived size grows with each convolution, and would bury the rest."""
-    return "?" if isinstance(size, str) and size.endswith(")") else str(size)
+    return "?" if "(" in str(size) else str(size)
