@@ -28,6 +28,21 @@ app = typer.Typer(
 app.add_typer(upkeep.app, name="cache")
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"kernelyard {version('kernelyard')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the release.")] = False,
+) -> None:
+    pass
+
+
 def _check_one_target(command: str, options: Options) -> None:
     if "," in options.target:
         raise UsageError(f"{command} takes one target at a time")
@@ -44,6 +59,10 @@ def _build(paths: list[Path], options: Options, output: Path | None = None) -> B
         f"built {summary.graphs - len(summary.errors)} of {summary.graphs} graphs in {seconds:.2f} s: "
         f"{summary.unique} kernels, {summary.hits} cached, {summary.compiled} compiled, {summary.splits} splits"
     )
+    if len(options.devices) > 1 and not summary.chains and not summary.errors:
+        say(
+            "nothing is split over the devices; `kernelyard explain` lists the chains of convolutions, if there are any"
+        )
     return result
 
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from importlib.metadata import version
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from graphs import sketch, write
 from typer.testing import CliRunner
 
+import kernelyard
 from kernelyard.orchestrator.cli.main import app
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -77,6 +79,8 @@ def test_mistakes_are_named(command):
         ("build add.json absent.json -o partial.kyb", 1, "partial.kyb is not written"),
         ("explain add.json --target cpu,cpu:baseline", 2, "explain takes one target at a time"),
         ("verify add.json --target cpu,cpu:baseline", 2, "verify takes one target at a time"),
+        ("build add.json --devices 0", 2, "devices cannot be '0': give a count from 1 to 64"),
+        ("build add.json --devices 0.5,0.5", 2, "or a whole share"),
         ("build add.json --target cpu,cpu:z80", 2, "no target 'cpu:z80'"),
     ]:
         assert message in command(words, status)
@@ -101,3 +105,35 @@ def test_a_command_leaves_the_log_level_as_it_was(command, caplog):
     with caplog.at_level(logging.ERROR, "kernelyard"):
         command("build add.json --verbose")
         assert logging.getLogger("kernelyard").level == logging.ERROR
+
+
+def test_a_file_of_another_kind_is_not_taken_for_badly_encoded_text(command):
+    command("build double.json -o double.kyb")
+    for word in ("build", "verify", "explain"):
+        assert "double.kyb: it is a bundle, already built; give it to `kernelyard run`" in command(
+            f"{word} double.kyb", 1
+        )
+    with pytest.raises(kernelyard.KernelyardError, match="it is a bundle"):
+        kernelyard.Session().compile("eval", "double.kyb")
+    assert "in.npz: it is binary, not text; an input is a description" in command("run in.npz", 1)
+    assert "absent.kyb: it cannot be read" in command("build absent.kyb", 1)
+
+
+def test_build_flags_are_not_ignored_in_silence_for_a_bundle(command):
+    command("build add.json -o add.kyb")
+    words = ["run", "add.kyb", "--inputs", "in.npz"]
+    assert CliRunner().invoke(app, words).stderr == ""
+    result = CliRunner().invoke(app, [*words, "--devices", "2", "--trace", "trace.json"])
+    assert result.exit_code == 0
+    assert "add.kyb is already built, so these have no effect: --devices, --trace;" in result.stderr
+
+
+def test_a_build_says_when_devices_split_nothing(command):
+    for flags, said in (([], False), (["--devices", "2"], True)):
+        assert (
+            "nothing is split over the devices" in CliRunner().invoke(app, ["build", "add.json", *flags]).stderr
+        ) == said
+
+
+def test_the_version_is_the_installed_one(command):
+    assert command("--version") == f"kernelyard {version('kernelyard')}\n"
