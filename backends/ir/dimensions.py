@@ -27,7 +27,7 @@ def bind_dimensions(graph: Graph, shapes: Sequence[tuple[int, ...]]) -> dict[str
                 dimensions.setdefault(str(size), given)
         if len(shape) != len(tensor.shape) or shape != shape_at(tensor, dimensions):
             known = [f"{size} = {dimensions[str(size)]}" for size in tensor.shape if str(size) in dimensions]
-            where = f" with {', '.join(known)}" if known else ""
+            where = f" with {', '.join(known)}" if known and len(shape) == len(tensor.shape) else ""
             raise InputError(f"input {tensor.name!r} has shape {list(shape)}, not {list(tensor.shape)}{where}")
     if dimensions:
         _check_ops(graph, dimensions)

@@ -27,6 +27,8 @@ def build_targets(
     """The programs are those of the first target. No bundle is written unless every input builds for every target."""
     if output and writable(output) in [Path(os.path.realpath(it)) for it in inputs if isinstance(it, Path)]:
         raise UsageError(f"the bundle {output} would replace one of its own inputs")
+    if output and options.trace and os.path.realpath(output) == os.path.realpath(options.trace):
+        raise UsageError(f"the bundle and the trace cannot both be {output}")
     targets = dict.fromkeys(target.strip() for target in options.target.split(","))
     results = [build_paths(inputs, replace(options, target=target), progress) for target in targets]
     summary = _merged([result.summary for result in results])

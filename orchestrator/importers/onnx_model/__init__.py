@@ -37,7 +37,9 @@ def read_with_parameters(model: Path | ModelProto) -> tuple[Graph, dict[str, Arr
 
 def _opened(model: Path | ModelProto) -> Model:
     if find_spec("onnx") is None:
-        raise InputError("reading an ONNX model needs the onnx package: pip install 'kernelyard[onnx]'")
+        raise InputError(
+            "reading an ONNX model needs the onnx package (in kernelyard's checkout: pip install '.[onnx]')"
+        )
     from kernelyard.orchestrator.importers.onnx_model.model import Model
 
     return Model(model)

@@ -172,6 +172,16 @@ def test_an_input_that_links_to_itself_is_an_error_of_that_input(tmp_path, warm_
         kernelyard.build(loop, cache_dir=warm_cache, output=tmp_path / "model.kyb")
 
 
+def test_the_trace_cannot_be_the_bundle(tmp_path, warm_cache):
+    with pytest.raises(UsageError, match="cannot both be"):
+        kernelyard.build(_model(), cache_dir=warm_cache, output=tmp_path / "out", trace=tmp_path / "out")
+
+
+def test_an_argument_of_another_rank_is_told_no_sizes(bundle):
+    with pytest.raises(UsageError, match=r"has shape \[64\], not \[batch, 64\]$"):
+        kernelyard.load(bundle).programs[0](X[0])
+
+
 def test_a_triton_target_keeps_its_nests(tmp_path, warm_cache):
     pytest.importorskip("triton")
     path = tmp_path / "both.kyb"

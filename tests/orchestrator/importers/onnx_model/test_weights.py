@@ -118,4 +118,4 @@ def test_a_damaged_file_gives_a_graph_or_a_message(tmp_path):
 
 def test_without_onnx_the_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
-    assert "kernelyard[onnx]" in next(read_sources([tmp_path / "m.onnx"])).error
+    assert "pip install '.[onnx]'" in next(read_sources([tmp_path / "m.onnx"])).error
