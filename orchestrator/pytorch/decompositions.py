@@ -16,12 +16,13 @@ from torch.nn import functional
 _BY_PYTORCH = """
     _adaptive_avg_pool2d addcdiv addcmul addmv addr aminmax binary_cross_entropy binary_cross_entropy_backward
     binary_cross_entropy_with_logits celu channel_shuffle count_nonzero deg2rad elu_backward eye frac glu glu_backward
-    hardshrink hardsigmoid_backward hardswish_backward heaviside huber_loss huber_loss_backward lerp linspace
-    log_sigmoid_backward log_sigmoid_forward logaddexp logit mish_backward mse_loss mse_loss_backward nan_to_num nansum
-    native_group_norm_backward nll_loss2d_backward nll_loss2d_forward nll_loss_backward nll_loss_forward pixel_shuffle
-    pixel_unshuffle _prelu_kernel _prelu_kernel_backward rad2deg reflection_pad1d reflection_pad2d replication_pad1d
-    replication_pad2d roll sinc smooth_l1_loss smooth_l1_loss_backward softplus_backward softshrink
-    _weight_norm_interface xlogy
+    hardshrink hardsigmoid_backward hardswish_backward heaviside huber_loss huber_loss_backward im2col lerp linalg_cross
+    linspace log_sigmoid_backward log_sigmoid_forward logaddexp logaddexp2 logit mish_backward mse_loss
+    mse_loss_backward nan_to_num nansum native_group_norm_backward nll_loss2d_backward nll_loss2d_forward
+    nll_loss_backward nll_loss_forward pixel_shuffle pixel_unshuffle _prelu_kernel _prelu_kernel_backward rad2deg
+    reflection_pad1d reflection_pad2d reflection_pad3d renorm replication_pad1d replication_pad2d replication_pad3d roll
+    rot90 sinc smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward softplus_backward
+    softshrink special_entr special_xlog1py _weight_norm_interface xlogy
 """.split()  # noqa: SIM905
 
 

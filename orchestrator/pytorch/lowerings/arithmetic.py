@@ -176,12 +176,10 @@ for _aten, _name in {"and": "LogicalAnd", "or": "LogicalOr", "xor": "NotEqual"}.
     lowers(f"logical_{_aten}")(partial(_logical, _name))
     lowers(f"bitwise_{_aten}.Tensor bitwise_{_aten}.Scalar")(partial(_bitwise, f"Bitwise{_aten.title()}", _name))
 lowers("logical_not")(partial(_logical, "LogicalNot"))
-pointwise(
-    {
-        "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Scalar": _same("ShiftLeft"),
-        "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Scalar": _same("ShiftRight"),
-    }
-)
+for _side in "left", "right":
+    _function, _operator = f"bitwise_{_side}_shift", f"__{_side[0]}shift__"
+    _overloads = f"{_function}.Tensor {_function}.Tensor_Scalar {_operator}.Tensor {_operator}.Scalar"
+    pointwise({_overloads: _same(f"Shift{_side.title()}")})
 
 
 @lowers("bitwise_not")
@@ -197,6 +195,10 @@ def is_nan(g: AtenWriter, x: Value) -> Any:
 @lowers("isinf")
 def is_inf(g: AtenWriter, x: Value) -> Any:
     return g.IsInf(g.cast(x, x.dtype if x.dtype in FLOATS else "float32"))
+
+
+lowers("isposinf")(lambda g, x: g.LogicalAnd(is_inf(g, x), g.widen(x) > 0))
+lowers("isneginf")(lambda g, x: g.LogicalAnd(is_inf(g, x), g.widen(x) < 0))
 
 
 @lowers("where.self")

@@ -1,5 +1,6 @@
-"""Pooling in two dimensions. Like a convolution it works on NHWC, between transposes that later cancel."""
+"""Pooling. In two dimensions, like a convolution, it works on NHWC, between transposes that later cancel."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from kernelyard.backends.ir.meanings import identity
 from kernelyard.backends.ir.sizes import Shape, Size, dense_strides
 from kernelyard.orchestrator.pytorch.lowerings.indexing import added_at
 from kernelyard.orchestrator.pytorch.lowerings.products import TO_NCHW, TO_NHWC
+from kernelyard.orchestrator.pytorch.metadata import require
 from kernelyard.orchestrator.pytorch.writer import AtenWriter, arithmetic_dtype, lowers
 from kernelyard.orchestrator.vocabulary.expression import Value
 
@@ -80,7 +82,18 @@ def max_pool(
     return _channels_first(g, most), _channels_first(g, g.select(best < 0, -1 - best, best))
 
 
-@lowers("max_pool2d_with_indices_backward")
+def _tile(before: Shape, after: Shape) -> list[int]:
+    """The window of an adaptive pool whose windows are all alike."""
+    pairs = zip(before[-2:], after[-2:], strict=True)
+    sizes = [a // b for a, b in pairs if isinstance(a, int) and isinstance(b, int) and a % b == 0]
+    require(len(sizes) == 2, "an adaptive pool with uneven or dynamic windows")
+    return sizes
+
+
+lowers("adaptive_max_pool2d")(lambda g, x, _: max_pool(g, x, _tile(x.shape, g.shape)))
+
+
+@lowers("max_pool2d_with_indices_backward adaptive_max_pool2d_backward")
 def max_pool_backward(g: AtenWriter, dy: Value, x: Value, *rest: Any) -> Any:
     indices = rest[-1]
     planes = g.position((*x.shape[:-2], 1, 1), dense_strides(x.shape))
@@ -131,3 +144,28 @@ def average_pool_backward(
         terms = g.primitive("Gather", shares, g.select(holds, window, g.cast(it.windows, "int64")), axis=axis)
         shares = g.primitive("ReduceSum", terms, axes=(axis,), keep_dims=False)
     return _channels_first(g, shares)
+
+
+@lowers("_adaptive_avg_pool2d_backward")
+def adaptive_average_pool_backward(g: AtenWriter, dy: Value, x: Value) -> Any:
+    return average_pool_backward(g, dy, x, _tile(x.shape, dy.shape), (), (0,), False, True, None)
+
+
+@lowers("avg_pool3d")
+def average_pool_3d(
+    g: AtenWriter,
+    x: Value,
+    size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    count_padding: bool = True,
+    divisor: int | None = None,
+) -> Any:
+    """Whole windows only, such as those of `local_response_norm`."""
+    require(not ceil_mode and not any(padding), "a three-dimensional pool with padding")
+    size, stride = ((*it, *it, *it)[:3] for it in (size, stride or size))
+    dense = dense_strides(x.shape)
+    steps = [step * count for step, count in zip(dense[-3:], stride, strict=True)]
+    windows = g.window(g.widen(x), (*size, *g.shape), (*dense[-3:], *dense[:-3], *steps))
+    return g.sum(windows, (0, 1, 2)) / (divisor or math.prod(size))

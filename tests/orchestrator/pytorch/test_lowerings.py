@@ -131,6 +131,42 @@ def test_norms_pools_and_losses_and_their_gradients(compiled):
     agree(compiled, function, x, weight, torch.tensor([0, 3, 5, 1, 1]), tolerance=1e-4)
 
 
+def test_adaptive_pools_and_their_gradients(compiled):
+    def function(x):
+        return {
+            "global": F.adaptive_max_pool2d(x, 1),
+            "tiles": F.adaptive_max_pool2d(x[0], (2, 3)),
+            "mean": F.adaptive_avg_pool2d(x, (2, 3)),
+            "uneven": F.adaptive_max_pool2d(x, 3),
+        }
+
+    agree(compiled, function, torch.randn(2, 3, 4, 6, requires_grad=True), left=["aten.adaptive_max_pool2d"])
+    assert report().fallbacks.total() == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_rarer_functions_stay_in_the_program(compiled, dynamic):
+    def function(x, special, whole):
+        return {
+            "response norm": F.local_response_norm(x, 3, alpha=1.0),
+            "volume": F.avg_pool3d(x, (2, 3, 2), (1, 2, 3), divisor_override=5),
+            "cube": F.avg_pool3d(x[None], 2),
+            "patches": F.unfold(x, 2, padding=1, stride=2),
+            "borders": [F.pad(x, (1, 2, 0, 1, 1, 1), mode) for mode in ("reflect", "replicate")],
+            "turned": x.rot90(1, (2, 3)),
+            "cross": torch.linalg.cross(x[..., :3], x[..., 1:4]),
+            "renorm": x.renorm(2, 1, 7.0),
+            "margin": F.soft_margin_loss(x, x.sign()),
+            "infinite": [special.isposinf(), special.isneginf(), whole.isposinf(), (whole > 1).isneginf()],
+            "entropy": [torch.special.entr(special), torch.special.xlog1py(special, special.flip(0))],
+            "powers of two": torch.logaddexp2(special, special[:, None]),
+            "shifts": [whole << whole[:, None], whole >> whole[:, None]],
+        }
+
+    arguments = torch.randn(2, 4, 5, 6), torch.tensor(SPECIAL), torch.tensor([-9, -1, 0, 1, 5, 63, 64])
+    agree(compiled, function, *arguments, dynamic=dynamic)
+
+
 def test_attention_with_masked_rows_and_shared_heads(compiled):
     def function(query, key, mask):
         return {
