@@ -1,5 +1,6 @@
 """Writes the C function for one pass: loops over a tile's rows and columns, a vector of columns at a time."""
 
+from collections.abc import Sequence
 from enum import Flag, auto
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from kernelyard.backends.loops.kernel import NO_BUFFER, Nest, Store, Value, comb
 # A loop of more values than this hides the cost of masking, and a copy for the tail would only slow the compiler.
 _MOST_VALUES_COPIED = 24
 _MOST_STREAMS_DOWN = 3
-# With narrow vectors, the shortest loops would spend most of their time counting.
+# The shortest loops would spend most of their time waiting for a total or, with narrow vectors, counting.
 _MOST_VALUES_UNROLLED, _UNROLLING = 3, 4
 _DENSE = ("KY_READ", "KY_WRITE")
 _FOLDS = {"ReduceSum": "ky_fold_sum", "ReduceMax": "ky_fold_max", "ReduceMin": "ky_fold_min"}
@@ -57,6 +58,10 @@ def identity_bits(value: Value, dtype: str) -> int:
     return int.from_bytes(identity(_repeated(value), dtype).tobytes(), "little", signed=True)
 
 
+def _start(value: Value) -> str:
+    return f"ky_decode_{value.dtype}(ky_splat_int{8 * ITEMSIZE[value.dtype]}({identity_bits(value, value.dtype):#x}))"
+
+
 def _typed(dtype: str) -> str:
     return f"{dtype}, {8 * ITEMSIZE[dtype]}"
 
@@ -65,17 +70,16 @@ def _block(head: str, lines: list[str]) -> list[str]:
     return [f"{head} {{", *(f"    {line}" for line in lines), "}"]
 
 
-def _over_columns(lines: list[str], masked: bool, unrolled: bool = False) -> list[str]:
-    """One loop whose last vector may be partial or, unless `masked`, whole vectors and then the rest."""
+def _over_columns(lines: list[str], masked: bool, turn: Sequence[str] = ()) -> list[str]:
+    """One loop whose last vector may be partial or, unless `masked`: unrolled turns, whole vectors, and the rest."""
     if masked:
         loop = "for (int64_t column = 0; column < columns; column += KY_LANES)"
         return _block(loop, ["const int n = ky_lanes(columns - column);", *lines])
     whole = "enum { n = KY_LANES };"
-    turn = [whole, *["{", *(f"    {line}" for line in lines), "}", "column += KY_LANES;"] * _UNROLLING]
-    several = _block(f"for (const int64_t end = columns & -({_UNROLLING} * KY_LANES); column < end;)", turn)
+    several = _block(f"for (const int64_t end = columns & -({_UNROLLING} * KY_LANES); column < end;)", [whole, *turn])
     return [
         "int64_t column = 0;",
-        *(several if unrolled else ()),
+        *(several if turn else ()),
         *_block("for (const int64_t end = columns & -KY_LANES; column < end; column += KY_LANES)", [whole, *lines]),
         *_block("if (column < columns)", ["const int n = columns - column;", *lines]),
     ]
@@ -92,6 +96,7 @@ class Body:
         self._columns_kept = sweep.kept or nest.axes[-1] == "k"
         self._inner = Varies.BY_ROW if self._goes_down() else Varies.BY_COLUMN
         self._stepping: dict[int, None] = {}
+        self._totals: dict[str, Value] = {}
         self._varies: dict[int, Varies] = {}
         self._top: list[str] = []
         self._before: list[str] = []
@@ -155,10 +160,19 @@ class Body:
         rows = "for (int64_t row = 0; row < rows; row++)"
         if self._inner is Varies.BY_ROW:
             return [*self._top, *_over_columns([*self._before, *_block(rows, self._inside), *self._after], masked)]
-        unrolled = not self._isa.masks and len(self._inside) <= _MOST_VALUES_UNROLLED
-        loops = [*self._before, *_over_columns(self._inside, masked, unrolled), *self._after]
+        loops = [*self._before, *_over_columns(self._inside, masked, self._turn()), *self._after]
         loops += [f"p{k} += {steps.get(k, f'tile->operands[{k}].row')};" for k in self._stepping]
         return [*self._top, *(loops if self._pass.kept else _block(rows, loops))]
+
+    def _turn(self) -> list[str]:
+        """Several vectors of a very short loop. They have their own total, and so do not wait for the last ones."""
+        if len(self._inside) > _MOST_VALUES_UNROLLED or (self._isa.masks and not self._totals):
+            return []
+        copies = ["{", *(f"    {line}" for line in self._inside), "}", "column += KY_LANES;"] * _UNROLLING
+        for total, value in self._totals.items():
+            aside = f"const ky_{value.dtype} before_{total} = {total}; {total} = {_start(value)};"
+            copies = [aside, *copies, self._combine(value, total, f"before_{total}", value.dtype)]
+        return copies
 
     def _cursor(self, operand: Operand) -> int:
         return self.operands.setdefault(operand, len(self.operands))
@@ -263,7 +277,7 @@ class Body:
 
     def _accumulate(self, number: int, value: Value) -> None:
         dtype, wide, total, term = value.dtype, partial_dtype(value), f"total{number}", f"v{value.operands[0]}"
-        start = f"ky_decode_{dtype}(ky_splat_int{8 * ITEMSIZE[dtype]}({identity_bits(value, dtype):#x}))"
+        start = _start(value)
         at = self._slot(number, wide, partial=True)
         if self._columns_kept and self._inner is Varies.BY_COLUMN:
             self._inside += self._deposit(value, at, term)
@@ -273,6 +287,7 @@ class Body:
             self._inside.append(self._combine(value, total, term, dtype))
             self._after += self._deposit(value, at, total)
             return
+        self._totals[total] = value
         self._inside.append(self._combine(value, total, f"ky_first({dtype}, n, {term}, {start})", dtype))
         if dtype == "float32" and value.op in _FOLDS:
             self._after.append(f"{_FOLDS[value.op]}({at}, {total});")
