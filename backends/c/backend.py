@@ -23,6 +23,7 @@ from kernelyard.backends.c import twin
 from kernelyard.backends.c.isa import BASELINE, Isa, choose
 from kernelyard.backends.c.load import PRODUCTS, RUNTIME, Loaded
 from kernelyard.backends.c.render import Source, objection, render, source_file
+from kernelyard.backends.c.spellings import COSTS
 from kernelyard.backends.c.toolchain import Toolchain, error_line
 from kernelyard.backends.errors import SetupError
 from kernelyard.backends.generators import source_digest
@@ -90,7 +91,8 @@ class CBackend:
     def estimate(self, unit: Unit) -> float:
         if isinstance(unit, Library):
             return _LIBRARY_SECONDS[unit]
-        return sum(0.002 + 0.0002 * len(nest.values) + 0.004 * ("r" in nest.axes) for nest in unit.nests)
+        plain = sum(0.002 + 0.0002 * len(nest.values) + 0.004 * ("r" in nest.axes) for nest in unit.nests)
+        return plain + 0.0004 * sum(min(COSTS.get(op, 0), 60) for op in unit.ops)
 
     def compile(self, units: Sequence[Unit], limits: Limits) -> list[Outcome]:
         outcomes: dict[str, Outcome] = {}

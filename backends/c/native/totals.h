@@ -3,7 +3,7 @@
 
 /* The first n lanes of `v`, and `rest` in the others. */
 #define ky_first(dtype, n, v, rest) \
-    (__builtin_constant_p(n) && n == KY_LANES ? v : ky_select_##dtype(KY_LANE_NUMBERS < n, v, rest))
+    __builtin_choose_expr(KY_IS_WHOLE(n), v, ky_select_##dtype(KY_LANE_NUMBERS < n, v, rest))
 
 /* Half the lanes of a float64 vector, which fill one register. */
 typedef double ky_half_float64 __attribute__((vector_size(4 * KY_LANES)));

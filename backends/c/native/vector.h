@@ -49,6 +49,14 @@ typedef ky_uint64 ky_complex64; /* the real part in the low half */
 /* How many lanes hold an element, when `left` remain. */
 KY_INLINE int ky_lanes(int64_t left) { return left < KY_LANES ? left : KY_LANES; }
 
+/* A whole vector in memory, at any address; and whether `n` lanes are known to be one. */
+typedef ky_int8 ky_whole8 __attribute__((aligned(1)));
+typedef ky_int16 ky_whole16 __attribute__((aligned(1)));
+typedef ky_int32 ky_whole32 __attribute__((aligned(1)));
+typedef ky_int64 ky_whole64 __attribute__((aligned(1)));
+#define KY_WHOLE(bits, at) (*(ky_whole##bits *)(at))
+#define KY_IS_WHOLE(n) ((__builtin_constant_p(n) ? (n) : 0) == KY_LANES)
+
 /* ky_load_BITS and ky_store_BITS touch the first n elements only (at least one, unless BITS is 32). Loads leave the
  * other lanes zero. */
 #define KY_COPYING_MOVES(bits)                                     \
@@ -90,8 +98,6 @@ KY_INLINE void ky_store_64(void *at, ky_int64 v, int n) {
 }
 #elif defined __AVX2__
 /* These call nothing: a call in a loop's tail would keep the loop's totals out of registers too. */
-#define KY_WHOLE(bits, at) (((struct __attribute__((packed)) { ky_int##bits v; } *)(at))->v)
-#define KY_IS_WHOLE(n) (__builtin_constant_p(n) && n == KY_LANES)
 typedef int ky_pairs __attribute__((vector_size(16)));
 typedef union {
     ky_int64 whole;
@@ -235,9 +241,13 @@ KY_INLINE ky_float32 ky_round_bfloat16(ky_float32 v) {
 KY_INLINE ky_float32 ky_decode_bfloat16(ky_int16 v) { return (ky_float32)(ky_widen_16(v) << 16); }
 KY_INLINE ky_int16 ky_encode_bfloat16(ky_float32 v) { return ky_narrow_16((ky_int32)ky_round_bfloat16(v) >> 16); }
 
-/* What kernels use: `bits` is the width of `dtype` in memory. */
-#define ky_load(dtype, bits, at, n) ky_decode_##dtype(ky_load_##bits(at, n))
-#define ky_store(dtype, bits, at, v, n) ky_store_##bits(at, ky_encode_##dtype(v), n)
+/* What kernels use: `bits` is the width of `dtype` in memory. Choosing while parsing spares the compiler an inlining.
+ */
+#define ky_load(dtype, bits, at, n) \
+    ky_decode_##dtype(__builtin_choose_expr(KY_IS_WHOLE(n), KY_WHOLE(bits, at), ky_load_##bits(at, n)))
+#define ky_store(dtype, bits, at, v, n)                                                      \
+    __builtin_choose_expr(KY_IS_WHOLE(n), (void)(KY_WHOLE(bits, at) = ky_encode_##dtype(v)), \
+                          ky_store_##bits(at, ky_encode_##dtype(v), n))
 #define ky_broadcast(dtype, bits, at) ky_decode_##dtype(ky_splat_int##bits(*(const int##bits##_t *)(at)))
 
 /* The pass that only moves elements, which need not be decoded. A row's last vector overlaps the one before it. */
