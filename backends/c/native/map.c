@@ -38,7 +38,7 @@ static int map(const ky_call *call) {
     job.layer_axis = column_axis - 1 - (column_axis > 0 && row_axis == column_axis - 1);
     const ky_pass *pass = call->nest->passes;
     for (int k = 0; job.layer_axis != KY_NO_AXIS && k < pass->count; k++)
-        job.layer_steps[k] = strides_of(call, &pass->operands[k])[job.layer_axis] * pass->operands[k].size;
+        job.layer_steps[k] = ky_strides(call, &pass->operands[k])[job.layer_axis] * pass->operands[k].size;
     for (int axis = 0; axis <= column_axis; axis++)
         cover(&job.tiles, call, axis,
               axis == column_axis      ? width

@@ -25,14 +25,14 @@ static int first_of_row(const ky_call *call) {
     int first = call->nest->rank;
     for (int64_t points = 1; first > 0 && points < ROW_POINTS / 2; points *= call->sizes[--first])
         for (const ky_operand *operand = pass->operands; operand < pass->operands + pass->count; operand++)
-            if (operand->role == KY_AS_IS && strides_of(call, operand)[first - 1]) return first;
+            if (operand->role == KY_AS_IS && ky_strides(call, operand)[first - 1]) return first;
     return first;
 }
 
 static int is_dense_from(const ky_call *call, const ky_operand *operand, int first) {
     int64_t dense = 1;
     for (int axis = call->nest->rank - 1; axis >= first; dense *= call->sizes[axis--])
-        if (strides_of(call, operand)[axis] != dense) return 0;
+        if (ky_strides(call, operand)[axis] != dense) return 0;
     return 1;
 }
 
@@ -46,7 +46,7 @@ static int is_narrow(const ky_call *call) {
     if (first >= last) return 0;
     const ky_pass *pass = call->nest->passes;
     for (const ky_operand *operand = pass->operands; operand < pass->operands + pass->count; operand++)
-        restaged += strides_of(call, operand)[first] && !is_dense_from(call, operand, first);
+        restaged += ky_strides(call, operand)[first] && !is_dense_from(call, operand, first);
     return restaged * call->sizes[last] < call->nest->cost * KY_LANES / 16 + ROW_CYCLES;
 }
 
@@ -100,7 +100,7 @@ static void tabulate(const narrow_job *job, const ky_operand *operand, int64_t *
     const ky_call *call = job->call;
     offsets[0] = 0;
     for (int64_t axis = call->nest->rank - 1, count = 1; axis >= job->first; axis--) {
-        const int64_t step = strides_of(call, operand)[axis] * operand->size;
+        const int64_t step = ky_strides(call, operand)[axis] * operand->size;
         const int64_t all = count * (axis == job->first ? job->tiles.steps[axis] : call->sizes[axis]);
         for (int64_t k = count; k < all; k++) offsets[k] = offsets[k - count] + step;
         count = all;

@@ -1,6 +1,7 @@
 /* The runtime, as one translation unit. Each part uses those before it. */
 #include "threads.c"
 #include "copy.c"
+#include "stream.c"
 #include "tile.c"
 #include "map.c"
 #include "narrow.c"

@@ -30,6 +30,7 @@ struct ky_call {
     char *const *arrays;
     int64_t staging; /* the bytes that a thread needs for operands that are not dense */
     int threads;
+    const ky_pass *streaming; /* the one whose outputs go past the cache, if any */
 };
 
 /* Returns 0 if memory ran out. */
@@ -37,6 +38,9 @@ typedef int ky_multiplier(const ky_call *call, const ky_services *services);
 
 KY_INLINE char *ky_buffer(const ky_call *call, int buffer) {
     return buffer < 0 ? 0 : call->arrays[call->slots[buffer]];
+}
+KY_INLINE const int64_t *ky_strides(const ky_call *call, const ky_operand *operand) {
+    return call->placements + operand->index * (call->nest->rank + 1) + 1;
 }
 KY_INLINE int64_t ky_min(int64_t a, int64_t b) { return a < b ? a : b; }
 KY_INLINE int64_t ky_max(int64_t a, int64_t b) { return a > b ? a : b; }

@@ -110,7 +110,7 @@ static int run_kernel(const script *self, const launch *step, char *const *array
     for (const ky_nest *end = nest + step->kernel->count; nest < end; numbers += nest++->words) {
         const int64_t *placements = numbers + nest->rank, *scalars = placements + nest->accesses * (nest->rank + 1);
         ky_call call = {nest, numbers, placements, scalars, self->words + step->slots, arrays, 0, threads};
-        call.staging = staging_bytes(&call);
+        call.staging = staging_bytes(&call), call.streaming = streaming_pass(&call);
         const int done = nest->product      ? self->multiply(&call, &services)
                          : nest->reduced    ? reduce(&call)
                          : is_narrow(&call) ? map_narrow(&call)

@@ -11,12 +11,8 @@ typedef struct {
     int64_t slot_bytes, part_bytes, part;
 } window;
 
-static const int64_t *strides_of(const ky_call *call, const ky_operand *operand) {
-    return call->placements + operand->index * (call->nest->rank + 1) + 1;
-}
-
 static int needs_staging(const ky_call *call, const ky_operand *operand, int column_axis) {
-    return operand->role <= KY_WRITE && column_axis != KY_NO_AXIS && strides_of(call, operand)[column_axis] != 1;
+    return operand->role <= KY_WRITE && column_axis != KY_NO_AXIS && ky_strides(call, operand)[column_axis] != 1;
 }
 
 static ky_cursor locate(const ky_call *call, const ky_pass *pass, const ky_operand *operand, const window *view) {
@@ -27,7 +23,7 @@ static ky_cursor locate(const ky_call *call, const ky_pass *pass, const ky_opera
         char *at = view->slots + part * view->part_bytes + operand->index * view->slot_bytes;
         return (ky_cursor){at, pass->kept ? view->part_bytes : size, size};
     }
-    const int64_t *strides = strides_of(call, operand);
+    const int64_t *strides = ky_strides(call, operand);
     int64_t offset = strides[-1];
     for (int axis = 0; axis < call->nest->rank; axis++) offset += view->at[axis] * strides[axis];
     return (ky_cursor){ky_buffer(call, operand->buffer) + offset * size,
@@ -65,7 +61,7 @@ static void run_layers(const ky_call *call, const ky_pass *pass, const window *v
         for (int s = 0; s < count; s++)
             if (pass->operands[staged[s]].role == KY_READ)
                 copy(tile.operands[staged[s]], homes[s], rows, view->columns, pass->operands[staged[s]].size);
-        pass->body(&tile);
+        pass == call->streaming ? stream_tile(call, pass, &tile) : pass->body(&tile);
         for (int s = 0; s < count; s++)
             if (pass->operands[staged[s]].role == KY_WRITE)
                 copy(homes[s], tile.operands[staged[s]], rows, view->columns, pass->operands[staged[s]].size);
