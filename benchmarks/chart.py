@@ -26,7 +26,7 @@ def main():
         bars = axes.barh(places, [ratio - 1 for ratio in ratios.values()], height, left=1, label=target)
         axes.bar_label(bars, [f"{ratio:g}" for ratio in ratios.values()], padding=2, fontsize=7)
     axes.set_yticks(range(len(rows)), [f"{what} ({peer})" for what, peer, *_ in rows])
-    axes.set(xscale="log", xlim=(0.06, 150), ylim=(len(rows) - 0.5, -0.5), xlabel="the peer's time over kernelyard's")
+    axes.set(xscale="log", xlim=(0.04, 150), ylim=(len(rows) - 0.5, -0.5), xlabel="the peer's time over kernelyard's")
     axes.set_xticks(ticks := [0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100], map(str, ticks))
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
