@@ -50,7 +50,7 @@ class Executor(Protocol):
         """How many tasks can run at once, as things stand."""
 
     def run(self, tasks: Sequence[Callable[[], T]]) -> Iterator[Done[T]]:
-        """Starts the tasks in order and yields each as it ends; raises what a task raises."""
+        """Submits the tasks in order and yields each as it ends; raises what a task raises."""
 
     def close(self) -> None:
         """Stops whatever this executor started, running commands included."""

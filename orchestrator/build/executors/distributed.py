@@ -34,7 +34,7 @@ class RayExecutor:
         return max(1, sum(self._fit_nodes().values()))
 
     def run(self, tasks: Sequence[Callable[[], T]]) -> Iterator[Done[T]]:
-        """Starts the tasks in order and yields each as it ends; raises what a task raises."""
+        """Submits the tasks in order and yields each as it ends; raises what a task raises."""
         flights = Flights(len(tasks))
         last_event, next_survey = time.monotonic(), 0.0
         try:
