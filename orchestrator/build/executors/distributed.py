@@ -28,6 +28,7 @@ class RayExecutor:
         self._link = link
         self._unfit: dict[str, str] = {}
         self._warned_of_waiting = False
+        self._kills = 0
 
     def workers(self) -> int:
         """The CPUs of the nodes that are not known to be unfit, and at least one."""
@@ -62,6 +63,7 @@ class RayExecutor:
                 last_event = time.monotonic()
         finally:
             if flights.submitted:
+                self._kills += len(flights.submitted)
                 self._link.cancel()
 
     def close(self) -> None:
@@ -83,10 +85,21 @@ class RayExecutor:
                 return False
             # A second run that has not started may never: it avoids what may now be the only node.
             flights.land(twin)
+            self._kills += 1
             self._link.drop(twin)
-        if event.kind == "unfit":
+        if event.kind == "unfit" or self._hit_by_a_kill(event):
             flights.waiting.appendleft(task_of(ticket))
-        return event.kind != "unfit"
+            return False
+        return True
+
+    def _hit_by_a_kill(self, event: Event) -> bool:
+        """Whether to put a loss down to one of our kills, each of which can excuse one.
+
+        If a task ends just as it is killed, Ray hands the next task to the dying worker, which reports no start.
+        """
+        hit = event.kind == "lost" and event.node is None and self._kills > 0
+        self._kills -= hit
+        return hit
 
     def _fit_nodes(self) -> dict[str, int]:
         """The CPUs of each."""

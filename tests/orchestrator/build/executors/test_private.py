@@ -68,7 +68,8 @@ def test_an_exception_that_cannot_be_pickled_keeps_its_words(executor: Executor)
 
 
 def test_a_killed_worker_loses_its_task_and_its_commands(executor: Executor, tmp_path: Path) -> None:
-    script = 'sleep 300 & echo $! >> "$0"; kill -s KILL $PPID; wait'
+    # The pause lets the worker report that the task has started.
+    script = 'sleep 300 & echo $! >> "$0"; sleep 1; kill -s KILL $PPID; wait'
     tasks: list[Callable[[], object]] = [partial(run, ["sh", "-c", script, str(tmp_path / "pid")], AMPLE), int]
     lost, spared = sorted(executor.run(tasks), key=lambda done: done.index)
     assert isinstance(lost.result, Lost)
