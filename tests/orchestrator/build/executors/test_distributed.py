@@ -75,3 +75,11 @@ def test_killing_the_slower_of_two_runs_costs_the_next_round_nothing(monkeypatch
     executor = RayExecutor(link, private=True)
     assert [done.host for done in executor.run([int])] == ["b"]
     assert [done.result for done in executor.run([int])] == ["result"]
+
+
+def test_a_second_run_that_is_lost_leaves_the_first_to_finish(monkeypatch):
+    monkeypatch.setattr(flights, "_LATE_SECONDS", 0)
+    monkeypatch.setattr(distributed, "_SURVEY_SECONDS", 0)
+    link = ScriptedLink(started(0), lost(~0), returned(0))
+    assert [done.result for done in RayExecutor(link, private=True).run([int])] == ["result"]
+    assert link.submitted == [0, ~0]

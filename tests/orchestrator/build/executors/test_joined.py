@@ -19,8 +19,18 @@ from kernelyard.backends.process import Limits, run
 from kernelyard.orchestrator.build.executors import Executor, Lost, child, distributed, flights, open_executor
 from kernelyard.orchestrator.build.executors.private import loopback_environment
 
-# Slow enough that one node cannot take them all.
-NAPS = [partial(time.sleep, 0.2)] * 8
+# Neither node goes on until both have begun, so that the quicker cannot take every task.
+MEET = """
+import ray, time
+from kernelyard.orchestrator.build.executors import UnfitWorker
+here = ray.get_runtime_context().get_node_id()
+(folder / here).touch()
+deadline = time.monotonic() + 120
+while len(list(folder.iterdir())) < 2:
+    assert time.monotonic() < deadline, "the other node never began"
+    time.sleep(0.02)
+"""
+UNFIT = "if here == node: raise UnfitWorker('another compiler')"
 
 
 @pytest.fixture(scope="module")
@@ -43,28 +53,24 @@ def joined(environment: dict[str, str]) -> Iterator[Executor]:
             yield executor
 
 
-def unfit_on(node: str | None) -> Callable[[], None]:
-    code = """
-import ray, time
-from kernelyard.orchestrator.build.executors import UnfitWorker
-if ray.get_runtime_context().get_node_id() == node:
-    raise UnfitWorker("another compiler")
-time.sleep(0.2)
-"""
-    return partial(exec, code, {"node": node})
+def after_meeting(folder: Path, code: str = "", **names: object) -> Callable[[], None]:
+    folder.mkdir(exist_ok=True)
+    return partial(exec, MEET + code, {"folder": folder, **names})
 
 
-def test_tasks_spread_over_the_nodes_that_are_fit(cluster: dict[str, str], caplog: pytest.LogCaptureFixture) -> None:
+def test_tasks_spread_over_the_nodes_that_are_fit(
+    cluster: dict[str, str], tmp_path: Path, caplog: pytest.LogCaptureFixture
+) -> None:
     with joined(cluster) as executor:
-        bad, good = {done.host for done in executor.run(NAPS)}
+        bad, good = {done.host for done in executor.run([after_meeting(tmp_path / "first")] * 8)}
 
-        results = list(executor.run([unfit_on(bad)] * 6))
+        results = list(executor.run([after_meeting(tmp_path / "second", UNFIT, node=bad)] * 6))
         assert sorted((done.index, done.host) for done in results) == [(n, good) for n in range(6)]
-        assert {done.host for done in executor.run(NAPS[:4])} == {good}
+        assert {done.host for done in executor.run([partial(time.sleep, 0.2)] * 4)} == {good}
         assert caplog.text.count(f"{bad} ({socket.gethostname()}): another compiler") == 1
 
         with pytest.raises(SetupError, match=f"(?s){bad}.*another compiler.*{good}.*another compiler"):
-            list(executor.run([unfit_on(good)]))
+            list(executor.run([after_meeting(tmp_path / "second", UNFIT, node=good)]))
 
 
 def test_a_full_cluster_warns_and_closing_frees_it(
@@ -111,17 +117,16 @@ assert ray.get(ray.put("still connected")) == "still connected"
     subprocess.run([sys.executable, "-c", script], env=os.environ | cluster | support, cwd=tmp_path, check=True)
 
 
-def test_a_dead_node_loses_only_its_own_task() -> None:
+def test_a_dead_node_loses_only_its_own_task(tmp_path: Path) -> None:
     code = """
-import os, ray, signal, time
+import os, signal
 time.sleep(0.2)
-here = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
-if "node:__internal_head__" not in here["Resources"]:
+if "node:__internal_head__" not in next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here):
     os.kill(os.getppid(), signal.SIGKILL)
     time.sleep(300)
 """
     with loopback_cluster(2, PROMPT_HEALTH_CHECKS) as environment, joined(environment) as executor:
-        results = list(executor.run([partial(exec, code, {})] * 8))
+        results = list(executor.run([after_meeting(tmp_path, code)] * 8))
     assert sorted(done.index for done in results) == list(range(8))
     (lost,) = (done for done in results if isinstance(done.result, Lost))
     assert [done.host for done in results].count(lost.host) == 1

@@ -68,13 +68,12 @@ def test_an_exception_that_cannot_be_pickled_keeps_its_words(executor: Executor)
 
 
 def test_a_killed_worker_loses_its_task_and_its_commands(executor: Executor, tmp_path: Path) -> None:
-    # The pause lets the worker report that the task has started.
-    script = 'sleep 300 & echo $! >> "$0"; sleep 1; kill -s KILL $PPID; wait'
+    script = 'sleep 300 & echo $! >> "$0"; kill -s KILL $PPID; wait'
     tasks: list[Callable[[], object]] = [partial(run, ["sh", "-c", script, str(tmp_path / "pid")], AMPLE), int]
     lost, spared = sorted(executor.run(tasks), key=lambda done: done.index)
     assert isinstance(lost.result, Lost)
     assert spared.result == 0
-    wait_until(lambda: not alive(hung_pid(tmp_path / "pid")))
+    wait_until(lambda: not any(alive(int(pid)) for pid in (tmp_path / "pid").read_text().split()))
 
 
 def test_it_listens_on_loopback_only(executor: Executor) -> None:
