@@ -202,7 +202,7 @@ def test_a_crash_a_hang_or_a_refusal_costs_that_kernel_only(wrap_ptxas):
     before = HOPPER.fingerprint()
     wrap_ptxas("has Abs && kill -SEGV $PPID; has Floor && sleep 600; has Sqrt && { echo no thanks >&2; exit 1; }")
     assert HOPPER.fingerprint() != before
-    outcomes = HOPPER.compile([unary(op) for op in ("Neg", "Abs", "Floor", "Sqrt", "Log")], Limits(12, LIMITS.memory))
+    outcomes = HOPPER.compile([unary(op) for op in ("Neg", "Abs", "Floor", "Sqrt", "Log")], Limits(6, LIMITS.memory))
     assert [type(outcome) for outcome in outcomes] == [Artifact, Interrupted, Exhausted, Rejected, Artifact]
     assert "no thanks" in outcomes[3].message
 

@@ -32,6 +32,12 @@ class ScriptedLink:
         pass
 
 
+@pytest.fixture
+def every_task_is_late(monkeypatch):
+    monkeypatch.setattr(flights, "_LATE_SECONDS", 0)
+    monkeypatch.setattr(distributed, "_SURVEY_SECONDS", 0)
+
+
 def started(ticket, node="a"):
     return Event(ticket, node, "started", "")
 
@@ -68,18 +74,14 @@ def test_a_task_that_had_started_is_lost_whatever_was_killed_before():
     assert results_after(3, started(0), lost(0, "a")) == ([Lost("the worker died")], 1)
 
 
-def test_killing_the_slower_of_two_runs_costs_the_next_round_nothing(monkeypatch):
-    monkeypatch.setattr(flights, "_LATE_SECONDS", 0)
-    monkeypatch.setattr(distributed, "_SURVEY_SECONDS", 0)
+def test_killing_the_slower_of_two_runs_costs_the_next_round_nothing(every_task_is_late):
     link = ScriptedLink(started(0), started(~0, "b"), returned(~0, "b"), lost(0), started(0), returned(0))
     executor = RayExecutor(link, private=True)
     assert [done.host for done in executor.run([int])] == ["b"]
     assert [done.result for done in executor.run([int])] == ["result"]
 
 
-def test_a_second_run_that_is_lost_leaves_the_first_to_finish(monkeypatch):
-    monkeypatch.setattr(flights, "_LATE_SECONDS", 0)
-    monkeypatch.setattr(distributed, "_SURVEY_SECONDS", 0)
+def test_a_second_run_that_is_lost_leaves_the_first_to_finish(every_task_is_late):
     link = ScriptedLink(started(0), lost(~0), returned(0))
     assert [done.result for done in RayExecutor(link, private=True).run([int])] == ["result"]
     assert link.submitted == [0, ~0]

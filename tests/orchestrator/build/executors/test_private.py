@@ -73,7 +73,9 @@ def test_a_killed_worker_loses_its_task_and_its_commands(executor: Executor, tmp
     lost, spared = sorted(executor.run(tasks), key=lambda done: done.index)
     assert isinstance(lost.result, Lost)
     assert spared.result == 0
-    wait_until(lambda: not any(alive(int(pid)) for pid in (tmp_path / "pid").read_text().split()))
+    pids = [int(pid) for pid in (tmp_path / "pid").read_text().split()]
+    assert pids
+    wait_until(lambda: not any(map(alive, pids)))
 
 
 def test_it_listens_on_loopback_only(executor: Executor) -> None:
