@@ -23,7 +23,8 @@ from kernelyard.backends.base.errors import SetupError
 from kernelyard.backends.base.process import Limits
 from kernelyard.backends.c import specialise
 from kernelyard.backends.c.isa import BASELINE, Isa, choose
-from kernelyard.backends.c.load import EMBEDDED, PRODUCTS, RUNTIME, STANDALONE, NativeLinker
+from kernelyard.backends.c.libraries import RECIPES, RUNTIME, STANDALONE, routine_for
+from kernelyard.backends.c.load import NativeLinker
 from kernelyard.backends.c.render import Source, objection, render, source_file
 from kernelyard.backends.c.toolchain import Recorded, Toolchain, error_line, is_plain_gcc
 from kernelyard.backends.costs import COSTS
@@ -39,9 +40,6 @@ _FLAGS = ("-shared", "-fPIC", "-pipe", "-w", "-Wno-psabi", *_SEMANTICS)
 _KERNEL_FLAGS = ("-Og", "-fexpensive-optimizations", "-fno-asynchronous-unwind-tables", "-lm")
 _LIBRARY_FLAGS = ("-O2", "-pthread")
 
-_LIBRARY_SOURCES = {RUNTIME: '#include "python.c"\n#include "mindspore.c"\n', PRODUCTS: '#include "products.c"\n'}
-_LIBRARY_SOURCES |= {STANDALONE: '#include "standalone.c"\n', EMBEDDED: '#include "embedded.c"\n'}
-_LIBRARY_SECONDS = {RUNTIME: 0.7, PRODUCTS: 1.2, STANDALONE: 0.3, EMBEDDED: 0.6}
 _LEAST_LIBRARY_LIMIT = 120.0
 _TRIVIAL = Kernel(())
 _PROBES = 4
@@ -101,11 +99,11 @@ class CBackend:
         return replace(self, toolchain=Recorded((), identity))
 
     def libraries(self, kernel: Kernel) -> tuple[Library, ...]:
-        return (RUNTIME, PRODUCTS) if any(nest.product for nest in kernel.nests) else (RUNTIME,)
+        return (RUNTIME, *dict.fromkeys(filter(None, map(routine_for, kernel.nests))))
 
     def estimate(self, unit: Unit) -> float:
         if isinstance(unit, Library):
-            return _LIBRARY_SECONDS[unit]
+            return RECIPES[unit].seconds
         plain = sum(0.002 + 0.0002 * len(nest.values) + 0.004 * ("r" in nest.axes) for nest in unit.nests)
         return plain + 0.0004 * sum(min(COSTS.get(op, 0), 60) for op in unit.ops)
 
@@ -138,7 +136,8 @@ class CBackend:
             limits = replace(limits, seconds=_LEAST_LIBRARY_LIMIT)
         isa = BASELINE if library == STANDALONE else self.isa
         start, flags = time.perf_counter(), (*_FLAGS, *_LIBRARY_FLAGS, *isa.flags)
-        result = self.toolchain.compile(_LIBRARY_SOURCES[library], flags, [library.name], limits)
+        text = "".join(f'#include "{file}"\n' for file in RECIPES[library].files)
+        result = self.toolchain.compile(text, flags, [library.name], limits)
         if isinstance(result, bytes):
             return Artifact(library.name, time.perf_counter() - start, result)
         if isinstance(result, Interrupted):

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from kernelyard.backends.c.load import PRODUCTS, Kept, NativeLinker, Stage, array_records, python_header
+from kernelyard.backends.c.libraries import PRODUCTS
+from kernelyard.backends.c.load import Kept, NativeLinker, Stage, array_records, python_header
 from kernelyard.backends.c.words import Words
 from kernelyard.backends.ir.sizes import resolve
 from kernelyard.backends.plan.frame import Frame

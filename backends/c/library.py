@@ -10,7 +10,8 @@ import xxhash
 
 from kernelyard.backends.api import Artifact
 from kernelyard.backends.c.elf import Address, padded, shared_library
-from kernelyard.backends.c.load import PRODUCTS, RUNTIME, PlanEncoder
+from kernelyard.backends.c.libraries import RUNTIME, is_routine
+from kernelyard.backends.c.load import PlanEncoder
 from kernelyard.backends.plan.frame import ArrayType, Frame
 from kernelyard.backends.plan.instructions import Launch
 
@@ -25,7 +26,7 @@ def export(
 ) -> tuple[bytes, dict[str, bytes]]:
     """An `Exporter`. The files beside a library are named by their contents, so that many libraries share them."""
     plan = frame.plan
-    units = [RUNTIME.name, *artifacts.keys() & {PRODUCTS.name}, *(it.kernel for it in plan.only(Launch))]
+    units = [RUNTIME.name, *sorted(filter(is_routine, artifacts)), *(it.kernel for it in plan.only(Launch))]
     codes = dict.fromkeys(artifacts[name].code for name in units)
     files = {f"kernelyard_{xxhash.xxh3_128_hexdigest(code)}.so": code for code in codes}
 

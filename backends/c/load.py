@@ -8,18 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelyard.backends.api import Artifact, Executable, Library
+from kernelyard.backends.api import Artifact, Executable
 from kernelyard.backends.c import objects
 from kernelyard.backends.c.control import ControlLinker
+from kernelyard.backends.c.libraries import RUNTIME, is_routine, routine_number
 from kernelyard.backends.c.words import INSTRUCTION_WORDS, Opcode, Words
 from kernelyard.backends.ir.sizes import resolve
 from kernelyard.backends.plan.devices import portions, stages
 from kernelyard.backends.plan.frame import ArrayType, Frame, LateType
 from kernelyard.backends.plan.instructions import CheckFlag, Copy, FlagError, Launch, Plan
 
-RUNTIME, PRODUCTS = Library("ky_runtime"), Library("ky_products")
-STANDALONE, EMBEDDED = Library("ky_standalone"), Library("ky_embedded")
-"""A standalone library's functions, which run on any CPU of a family, and its runtime for one target."""
 MOST_THREADS = 256
 
 _INPUT_WORDS, _OUTPUT_WORDS = 5, 3
@@ -47,6 +45,9 @@ class PlanEncoder:
 
     def __init__(self, addresses: Mapping[str, int], threads: int) -> None:
         self.addresses, self.threads = addresses, min(threads, MOST_THREADS)
+        self._routines = [
+            word for it in sorted(filter(is_routine, addresses)) for word in (routine_number(it), addresses[it])
+        ]
 
     def words(self, frame: Frame, constants: Iterable[int]) -> list[int]:
         """The `ky_plan` whose constants are at these addresses."""
@@ -68,7 +69,7 @@ class PlanEncoder:
         *flags, arena = range(frame.arena, frame.arena + _FLAG_BYTES * len(checks) + 1, _FLAG_BYTES)
         places, count = words.offset([*flags, *constants, *frame.offsets]), len(words.records) // INSTRUCTION_WORDS
         slots = [len(plan.inputs) + len(plan.outputs), len(flags), len(frame.constants), len(frame.offsets)]
-        return words.listed([self.addresses.get(PRODUCTS.name, 0), self.threads, arena, *slots, places, count])
+        return words.listed([words.offset(self._routines), self.threads, arena, *slots, places, count])
 
     def _straight(self, frame: Frame) -> Words:
         plan, dimensions = frame.plan, frame.dimensions

@@ -11,6 +11,7 @@ import xxhash
 from kernelyard.backends.api import Split
 from kernelyard.backends.c.body import Body, Slot, identity_bits, partial_dtype
 from kernelyard.backends.c.isa import Isa
+from kernelyard.backends.c.libraries import routine_for, routine_number
 from kernelyard.backends.c.schedule import ACCESSING, schedule
 from kernelyard.backends.c.specialise import FixedNumbers, fixed_numbers
 from kernelyard.backends.costs import COSTS
@@ -118,6 +119,8 @@ def _nest(nest: Nest, known: FixedNumbers | None, isa: Isa, functions: dict[str,
         *passes,
         "     },",
     ]
+    if routine := routine_for(nest):
+        lines.append(f"     .routine = {routine_number(routine.name):#x}, /* {routine.name} */")
     if "s" in nest.axes:
         lines.append("     .sequential = 1,")
     if slots:

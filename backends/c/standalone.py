@@ -12,7 +12,7 @@ from kernelyard.backends.base.errors import UsageError
 from kernelyard.backends.c import isa
 from kernelyard.backends.c.any_sizes import Linked, dimensions_of, link_sizes, link_work
 from kernelyard.backends.c.elf import Address
-from kernelyard.backends.c.load import EMBEDDED, RUNTIME, STANDALONE
+from kernelyard.backends.c.libraries import EMBEDDED, RUNTIME, STANDALONE
 from kernelyard.backends.c.merge import MergedLibrary
 from kernelyard.backends.c.toolchain import NATIVE
 from kernelyard.backends.ir.dtypes import ITEMSIZE, SUB_BYTE

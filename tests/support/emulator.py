@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from kernelyard.backends.c.load import RUNTIME, PlanEncoder
+from kernelyard.backends.c.libraries import RUNTIME
+from kernelyard.backends.c.load import PlanEncoder
 from kernelyard.backends.plan.frame import ArrayType, LateType
 from kernelyard.backends.plan.instructions import FlagError
 from kernelyard.orchestrator.runtime.program import Program

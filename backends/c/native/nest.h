@@ -101,6 +101,7 @@ typedef struct {
     const ky_pass *passes;
     const ky_slot *slots;
     const ky_product *product;
+    uint32_t routine; /* the number of the library that runs it, or 0 for the runtime */
 } ky_nest;
 
 typedef struct {

@@ -16,6 +16,12 @@ static int64_t staging_bytes(const ky_call *call) {
     return most;
 }
 
+static ky_routine *routine(const ky_plan *plan, int64_t number) {
+    const int64_t *pair = plan->words + plan->routines;
+    while (pair[0] != number) pair += 2;
+    return (ky_routine *)pair[1];
+}
+
 static int launch(const ky_plan *plan, const ky_instruction *it, const int64_t *numbers, char *const *slots,
                   int threads) {
     const ky_nest *nest = it->launch.kernel->nests;
@@ -23,7 +29,7 @@ static int launch(const ky_plan *plan, const ky_instruction *it, const int64_t *
         const int64_t *placements = numbers + nest->rank, *scalars = placements + nest->accesses * (nest->rank + 1);
         ky_call call = {nest, numbers, placements, scalars, plan->words + it->launch.slots, slots, 0, threads};
         call.staging = staging_bytes(&call), call.streaming = streaming_pass(&call);
-        const int done = nest->product      ? plan->multiply(&call, &services)
+        const int done = nest->routine      ? routine(plan, nest->routine)(&call, &services)
                          : nest->reduced    ? reduce(&call)
                          : is_narrow(&call) ? map_narrow(&call)
                                             : map(&call);

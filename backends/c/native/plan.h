@@ -71,7 +71,7 @@ typedef struct {
 } ky_instruction;
 
 typedef struct {
-    ky_multiplier *multiply;
+    int64_t routines; /* a list, with the number and the address of each `ky_routine` */
     int64_t threads, arena;
     int64_t arrays, flags, constants, temporaries; /* how many slots of each kind, in this order */
     int64_t places;       /* a list: for a constant its address, and for a flag or temporary its offset in the arena */

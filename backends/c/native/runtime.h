@@ -11,7 +11,7 @@ enum {
 typedef struct ky_call ky_call;
 typedef void ky_task(const void *job, int64_t begin, int64_t end, int thread);
 
-/* Products are a library of their own, which most builds never compile. It reaches the runtime through this table. */
+/* A routine, such as the one for products, is a library of its own. It reaches the runtime through this table. */
 typedef struct {
     /* Runs a task over parts of 0 to `count`, on as many of `threads` as its `cycles` are worth. */
     void (*parallel)(ky_task *task, const void *job, int64_t count, double cycles, int threads);
@@ -34,8 +34,8 @@ struct ky_call {
     const ky_pass *streaming; /* the one whose outputs go past the cache, if any */
 };
 
-/* Returns 0 if memory ran out. */
-typedef int ky_multiplier(const ky_call *call, const ky_services *services);
+/* Runs a nest in place of the runtime; see libraries.py. Returns 0 if memory ran out. */
+typedef int ky_routine(const ky_call *call, const ky_services *services);
 
 KY_INLINE char *ky_buffer(const ky_call *call, int buffer) {
     return buffer < 0 ? 0 : call->arrays[call->slots[buffer]];

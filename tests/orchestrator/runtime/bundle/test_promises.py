@@ -90,8 +90,9 @@ def test_the_words_of_c_layout_2(monkeypatch):
     assert find_family("cpu").bundling.LAYOUT == 2
     assert signature == [*PYTHON, FlagError, ("wrong",), 1, 2, np.dtype("int16"), 1, 12, 2, 11, *OUTPUTS, 2, 3]
     assert plan == [
-        *(102, 2, 192, 3, 1, 1, 1, 31, 5),
+        *(34, 2, 192, 3, 1, 1, 1, 31, 5),
         *(0, 103, 20, 23, 1, 1, 25, 26, 0, 104, 28, 30),
         *(2, 0, 4, 12, 3, 3, 0, 0),
         *(0, 3, 4, 7, 8, 2, 2, 3, 4, 1, 9, 128, CONSTANT.ctypes.data, 64),
+        *(0xCA8813C3, 102),
     ]

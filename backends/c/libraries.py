@@ -1,0 +1,46 @@
+"""The fixed C that kernels need when they run. Each library is compiled, cached and loaded by itself."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import xxhash
+
+from kernelyard.backends.api import Library
+from kernelyard.backends.loops.kernel import Nest
+
+RUNTIME, PRODUCTS = Library("ky_runtime"), Library("ky_products")
+STANDALONE, EMBEDDED = Library("ky_standalone"), Library("ky_embedded")
+"""A standalone library's functions, which run on any CPU of a family, and its runtime for one target."""
+
+
+class Recipe(NamedTuple):
+    """The files in `native` that make a library, as one translation unit, and roughly the seconds that they take."""
+
+    files: tuple[str, ...]
+    seconds: float
+    runs: Callable[[Nest], object] | None = None
+    """Whether the library runs a nest, in place of the runtime. If it can, its name is that of a `ky_routine`."""
+
+
+# A nest goes to the first row that runs it.
+RECIPES = {
+    PRODUCTS: Recipe(("products.c",), 1.2, lambda nest: nest.product),
+    RUNTIME: Recipe(("python.c", "mindspore.c"), 0.7),
+    STANDALONE: Recipe(("standalone.c",), 0.3),
+    EMBEDDED: Recipe(("embedded.c",), 0.6),
+}
+
+
+def routine_for(nest: Nest) -> Library | None:
+    """The library that runs a nest, unless the runtime does."""
+    return next((library for library, it in RECIPES.items() if it.runs and it.runs(nest)), None)
+
+
+def is_routine(unit: str) -> bool:
+    """By its name alone, since a bundle brings the libraries of the release that wrote it."""
+    return unit.startswith("ky_") and unit not in (RUNTIME.name, STANDALONE.name, EMBEDDED.name)
+
+
+def routine_number(name: str) -> int:
+    """What a nest and a plan both know a routine by. It is never 0."""
+    return xxhash.xxh32_intdigest(name.encode()) | 1
