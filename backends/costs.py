@@ -31,6 +31,8 @@ class Machine:
     block_points: int
     strips: bool = False
     """Whether a chain of convolutions can gain by running a strip of rows at a time, within a core's cache."""
+    widest_attention: float = 0
+    """The most features in a head of an attention that the target takes whole. Dynamic features count as infinite."""
 
     def seconds(self, demand: Demand) -> float:
         return sum(price * amount for price, amount in zip(self.prices, demand, strict=True))

@@ -52,6 +52,12 @@ def _matmul(result: Shape, a: Shape, b: Shape, *, transpose_a: bool, transpose_b
         yield from _equal(a[:-2], b[:-2])
 
 
+def _attention(result: Shape, query: Shape, key: Shape, value: Shape, mask: Shape, **_: Any) -> Iterator[Size]:
+    heads = derive("div", query[1], key[1]) * key[1]
+    yield from _equal((query[0], query[1], query[3], *value[:3]), (key[0], heads, key[3], *key[:3]))
+    yield from _broadcast((*query[:3], key[2]), mask)
+
+
 def _conv2d(result: Shape, x: Shape, weights: Shape, *encoding: Shape, groups: int, **_: Any) -> Iterator[Size]:
     yield from _equal((x[3],), (weights[3] * groups,))
     yield from (size * -1 + 1 for size in result[1:3])
@@ -71,6 +77,7 @@ RULES: dict[Callable[..., Shape], Callable[..., Iterable[Size]]] = {
     shapes.sort_keys: lambda y, x, count: [x[1] + -(2**32)],
     shapes.segment_put: _segment_put,
     shapes.matmul: _matmul,
+    shapes.attention: _attention,
     shapes.conv2d: _conv2d,
     **dict.fromkeys((shapes.cast, shapes.transpose, shapes.reduction, shapes.pad, shapes.unpad), _nothing),
     **dict.fromkeys((shapes.gather, shapes.one_hot, shapes.position, shapes.scan, shapes.packed_matmul), _nothing),

@@ -140,6 +140,37 @@ def matmul(a: Array, b: Array, transpose_a: bool, transpose_b: bool, panel: int,
     return (a.mT if transpose_a else a) @ logical
 
 
+def attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Array,
+    *,
+    scale: float | None,
+    softcap: float,
+    fill: float | None,
+    causal: bool,
+    zeroed: str,
+    logsumexp: bool,
+) -> Any:
+    """Where a bool mask is false the score is `fill`, or else -inf. With `logsumexp`, that is each row's last column.
+
+    `zeroed` says which weights become 0 and not NaN: "none", those of a row that is all "hidden", or every "nan".
+    """
+    key, value = (np.repeat(x, query.shape[1] // max(x.shape[1], 1), axis=1) for x in (key, value))
+    scores = query @ key.mT * (1 / np.sqrt(query.shape[3]) if scale is None else scale)
+    scores = np.tanh(scores / softcap) * softcap if softcap else scores
+    scores = np.where(mask, scores, -np.inf if fill is None else fill) if mask.dtype == bool else scores + mask
+    scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf) if causal else scores
+    most = scores.max(3, keepdims=True, initial=-np.inf)
+    most = np.where(most == -np.inf, 0, most) if zeroed == "hidden" else most
+    powers = np.exp(scores - most)
+    total = np.maximum(powers.sum(3, keepdims=True), 1)
+    weights = powers / total
+    y = (np.where(np.isnan(weights), 0, weights) if zeroed == "nan" else weights) @ value
+    return np.concatenate([y, most + np.log(total)], 3) if logsumexp else y
+
+
 def unpacked(packed: Array, bits: int) -> Array:
     """The codes in each byte, lowest first. They are signed if the bytes are."""
     raised = packed[..., None] << np.arange(8 - bits, -1, -bits).astype(packed.dtype)

@@ -36,7 +36,7 @@ class Primitive:
     kind: Kind
     operands: str
     """A letter each: `x` for data, all of one dtype; `b` for bool; `i` for an integer; `q` for bytes; `z` for bytes or
-    float32. `*` is any number of `x`."""
+    float32; `m` for a mask. `*` is any number of `x`."""
     dtypes: frozenset[str]
     meaning: Callable[..., Any]
     shape: Callable[..., Shape] = shapes.broadcast
@@ -146,10 +146,11 @@ PRIMITIVES: dict[str, Primitive] = {
     "PackedMatMul": Primitive(
         Kind.PRODUCT, "xqxz", frozenset({"float32"}), meanings.packed_matmul, shapes.packed_matmul
     ),
+    "Attention": Primitive(Kind.PRODUCT, "xxxm", _PRODUCT_DTYPES, meanings.attention, shapes.attention, "float32"),
     "Conv2D": Primitive(Kind.PRODUCT, "xx", _PRODUCT_DTYPES, meanings.conv2d, shapes.conv2d, quantised="xqxx"),
 }
 
-PREFIXED = frozenset({"BitCast", "SegmentProd", "SegmentMax", "SegmentMin", "SegmentPut", "SortKeys"})
+PREFIXED = frozenset({"Attention", "BitCast", "SegmentProd", "SegmentMax", "SegmentMin", "SegmentPut", "SortKeys"})
 """The primitives that the op library, and so a file, calls `math.NAME`."""
 
-ROLE_DTYPES = {"b": BOOL, "i": INTEGERS, "q": _BYTES, "z": _BYTES | {"float32"}}
+ROLE_DTYPES = {"b": BOOL, "i": INTEGERS, "m": BOOL | _PRODUCT_DTYPES, "q": _BYTES, "z": _BYTES | {"float32"}}

@@ -151,6 +151,18 @@ def matmul(a: Shape, b: Shape, transpose_a: bool, transpose_b: bool, panel: int,
     return (*(a[:-2] or b[:-2]), rows, columns)
 
 
+def attention(query: Shape, key: Shape, value: Shape, mask: Shape, *, logsumexp: bool, **_: object) -> Shape:
+    operands = query, key, value
+    _require(all(len(it) == 4 for it in (*operands, mask)), "{}, {}, {} and {} must have four axes", *operands, mask)
+    heads, shared = query[1], key[1]
+    fits = agree((query[0], query[3]), (key[0], key[3])) and agree(key[:3], value[:3])
+    fits &= not (isinstance(heads, int) and isinstance(shared, int)) or derive("div", heads, shared) * shared == heads
+    _require(fits, "queries {}, keys {} and values {} do not fit each other", *operands)
+    scores = (*query[:3], key[2])
+    _require(broadcasts(mask, scores), "a mask of shape {} does not broadcast to the scores' {}", mask, scores)
+    return (*query[:3], value[3] + int(logsumexp))
+
+
 def packed_matmul(
     a: Shape, codes: Shape, scales: Shape, zeros: Shape, transpose_b: bool, bits: int, block_size: int, zero_form: str
 ) -> Shape:

@@ -7,11 +7,13 @@ from kernelyard.backends.ir.dtypes import SUB_BYTE
 from kernelyard.backends.ir.graph import Op, Tensor
 from kernelyard.backends.ir.sizes import Shape, Size
 from kernelyard.backends.loops import index
+from kernelyard.backends.loops.attention import attending
 from kernelyard.backends.loops.domain import Domain
 from kernelyard.backends.loops.index import Index
 from kernelyard.backends.loops.kernel import (
     NO_BUFFER,
     Access,
+    AttentionGeometry,
     Encoding,
     Geometry,
     Nest,
@@ -58,6 +60,7 @@ class Draft:
     factors: tuple[Tensor, ...] = ()
     """The buffers that the domain's product multiplies."""
     geometry: Geometry | None = None
+    attention: AttentionGeometry | None = None
     _numbers: dict[Step, int] = field(default_factory=dict)
 
     def add(self, step: Step, origin: Op | None = None) -> int:
@@ -107,7 +110,7 @@ class Draft:
         product = _product(made, factors) if made else None
         return (
             Nest(letters, tuple(accesses), tuple(values), tuple(stores), product),
-            NestBinding(sizes, placements, tuple(scalars), self.geometry),
+            NestBinding(sizes, placements, tuple(scalars), self.geometry, self.attention),
             [self.origins[old] for old in numbers],
         )
 
@@ -133,6 +136,8 @@ def _held_as(dtype: str) -> str:
 
 def _product(op: Op, buffers: list[int]) -> Product:
     left, right, *parameters = buffers
+    if op.name == "Attention":
+        return Product(op.name, left, right, op.inputs[0].dtype, attending=attending(op, *parameters))
     form = (op.attributes.get(*it) for it in (("bits", 8), ("transpose_b", True), ("zero_form", "float")))
     encoding = Encoding._make([op.inputs[1].dtype, *form, *parameters]) if parameters else None
     return Product(op.name, left, right, op.inputs[0].dtype, encoding)

@@ -35,13 +35,13 @@ class _Matrices(NamedTuple):
 
 def factors(op: Op, producers: Mapping[Tensor, Op]) -> tuple[tuple[Tensor, ...], Geometry]:
     """The tensors that must be in memory for a product, and its sizes and strides in them."""
-    left, right = (list(_views(operand, producers))[::-1] for operand in op.inputs[:2])
+    left, right = (list(views_of(operand, producers))[::-1] for operand in op.inputs[:2])
     if op.name == "PackedMatMul":
         return _packed_product(op, left, right)
     return _convolution(op, left, right) if op.name == "Conv2D" else _matrix_product(op, left, right)
 
 
-def _views(tensor: Tensor, producers: Mapping[Tensor, Op]) -> Iterator[View]:
+def views_of(tensor: Tensor, producers: Mapping[Tensor, Op]) -> Iterator[View]:
     """The operand itself, then ever further back."""
     yield (view := View(behind_reshapes(tensor, producers), index.flat(tensor.size)))
     with suppress(NotFusible):

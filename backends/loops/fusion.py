@@ -13,6 +13,7 @@ from kernelyard.backends.ir.meanings import Array, identity
 from kernelyard.backends.ir.ops import PRIMITIVES, Kind
 from kernelyard.backends.ir.sizes import Size, dense_strides
 from kernelyard.backends.loops import index
+from kernelyard.backends.loops.attention import attention_operands
 from kernelyard.backends.loops.domain import Domain
 from kernelyard.backends.loops.draft import Draft, Place, Scalar, Step
 from kernelyard.backends.loops.factors import factors
@@ -338,8 +339,11 @@ class Fusion:
 
     def _product(self, op: Op, at: Index) -> Rule:
         self._claim(op, at)
-        sources, geometry = factors(op, self._scope.producers)
-        self.draft.factors, self.draft.geometry = tuple(map(self._in_memory, sources)), geometry
+        if op.name == "Attention":
+            sources, self.draft.attention = attention_operands(op, self._scope.producers)
+        else:
+            sources, self.draft.geometry = factors(op, self._scope.producers)
+        self.draft.factors = tuple(map(self._in_memory, sources))
         yield from ()
         return self.draft.add(Step("product", "float32"), op)
 

@@ -73,6 +73,23 @@ class Encoding(NamedTuple):
     zeros: int
 
 
+class Attending(NamedTuple):
+    """The rest of an `Attention`, whose left operand is its queries and whose right its keys. See the op's meaning."""
+
+    values: int
+    mask: int
+    """A buffer, or `NO_BUFFER`."""
+    mask_dtype: str
+    capped: bool
+    causal: bool
+    zeroed: str
+    logsumexp: bool
+
+    @property
+    def buffers(self) -> tuple[int, ...]:
+        return (self.values,) if self.mask == NO_BUFFER else (self.values, self.mask)
+
+
 class Product(NamedTuple):
     """A matrix product or convolution of two buffers. Its columns are the nest's last axis, and its rows the others."""
 
@@ -81,9 +98,12 @@ class Product(NamedTuple):
     right: int
     dtype: str
     encoding: Encoding | None = None
+    attending: Attending | None = None
 
     @property
     def buffers(self) -> tuple[int, ...]:
+        if self.attending:
+            return self.left, self.right, *self.attending.buffers
         return self.left, self.right, *(self.encoding[-2:] if self.encoding else ())
 
 
@@ -172,6 +192,28 @@ class Geometry(NamedTuple):
     and of the zero points, each along blocks and columns."""
 
 
+class AttentionGeometry(NamedTuple):
+    """An attention, whose nest has a row for each query of each head of the batch."""
+
+    batch: Size
+    heads: Size
+    key_heads: Size
+    queries: Size
+    keys: Size
+    features: Size
+    value_features: Size
+    query: tuple[Size, ...]
+    """In elements: the offset, and the strides along batch, heads, positions and features. Any may be 0."""
+    key: tuple[Size, ...]
+    value: tuple[Size, ...]
+    mask: tuple[Size, ...]
+    """Its last two axes are the queries and the keys."""
+    scale: int
+    """This and the next two are a float32's bits. Here, -1 stands for 1/√features, when that is dynamic."""
+    softcap: int
+    fill: int
+
+
 class NestBinding(NamedTuple):
     """The numbers that one nest is called with."""
 
@@ -181,11 +223,13 @@ class NestBinding(NamedTuple):
     scalars: tuple[Size, ...]
     """Each as its bits, read as a signed 64-bit integer."""
     geometry: Geometry | None
+    attention: AttentionGeometry | None = None
+    """Which an attention has in place of a `geometry`."""
 
     def numbers(self, dimensions: Mapping[str, int]) -> list[int]:
         """All of the above in order, flattened, with dynamic sizes resolved."""
         flat = list(self.sizes)
-        for part in (*self.placements, self.scalars, *(self.geometry or ())):
+        for part in (*self.placements, self.scalars, *(self.geometry or self.attention or ())):
             flat += part if isinstance(part, tuple) else (part,)
         return [size if isinstance(size, int) else resolve(size, dimensions) for size in flat]
 

@@ -41,9 +41,10 @@ class ControlWriter:
                 self._control(op, checked)
                 continue
             # A node whose kernel failed has become several.
-            ops = set(node.ops)
-            while self._pieces and self._pieces[-1][0].ops[0] in ops:
+            unmade = set(node.outputs)
+            while unmade:
                 piece, buffers, launch = self._pieces.pop()
+                unmade.difference_update(piece.outputs)
                 self._check([it for it in piece.ops if nested or has_late_sizes(it)], checked)
                 for tensor in buffers:
                     if tensor not in self.slots or (tensor in piece.outputs and tensor not in self._written):

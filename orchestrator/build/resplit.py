@@ -14,7 +14,7 @@ from kernelyard.backends.ir.graph import Node, Op
 from kernelyard.backends.loops.lower import lower
 from kernelyard.backends.plan.assemble import Step
 from kernelyard.orchestrator.frontends.common.source import Source
-from kernelyard.orchestrator.passes.split import split
+from kernelyard.orchestrator.passes.split import can_split, split
 from kernelyard.orchestrator.telemetry.summary import Resplit
 
 logger = logging.getLogger("kernelyard.build")
@@ -105,7 +105,7 @@ class _Lowering:
     def after(self, step: Step, failure: Failure | None) -> list[Step]:
         if failure is None:
             return [step]
-        if len(step.node.ops) > 1 or step.kernel.basic:
+        if can_split(step.node) or step.kernel.basic:
             return self._pieces(step.node, step.kernel.name, step.binding.origins, failure)
         plain = replace(step, kernel=replace(step.kernel, basic=True))
         pieces = self._note(step.node, step.kernel.name, failure, "building it in its plainest form")
@@ -113,8 +113,8 @@ class _Lowering:
         return [plain]
 
     def _pieces(self, node: Node, name: str, origins: Sequence[Op | None], failure: Failure) -> list[Step]:
-        pieces = self._note(node, name, failure, "splitting it" if len(node.ops) > 1 else "giving up")
-        if len(node.ops) == 1:
+        pieces = self._note(node, name, failure, "splitting it" if can_split(node) else "giving up")
+        if not can_split(node):
             op = f"{node.ops[0].name} {node.ops[0].output.name!r} of node {node.name!r}"
             raise InputError(f"compile failed and cannot be split: kernel {name} ({op}): {failure.message}")
         steps = [step for piece in split(node, origins, failure) for step in self.of(piece)]

@@ -4,12 +4,14 @@ import math
 from typing import Any
 
 from kernelyard.backends.base.errors import InputError
+from kernelyard.backends.ir.graph import Op, Tensor
 from kernelyard.backends.ir.sizes import derive
+from kernelyard.orchestrator.ops.call import Call
 from kernelyard.orchestrator.ops.expanders import composite
 from kernelyard.orchestrator.ops.expression import Value, Writer
 from kernelyard.orchestrator.ops.reductions import masked_powers, summed
 from kernelyard.orchestrator.ops.slicing import Cut, cut, flipped
-from kernelyard.orchestrator.ops.table import PRODUCT
+from kernelyard.orchestrator.ops.table import OPS, PRODUCT, OpDefinition
 
 
 def _product(g: Writer, a: Value, b: Value, **transposes: bool) -> Any:
@@ -34,12 +36,20 @@ def _scale(g: Writer, query: Value, scale: float | None) -> Any:
 
 
 def _scores(
-    g: Writer, query: Value, key: Value, mask: Value | None, causal: bool, scale: float | None, cap: float = 0
+    g: Writer,
+    query: Value,
+    key: Value,
+    mask: Value | None,
+    causal: bool,
+    scale: float | None,
+    cap: float = 0,
+    fill: float | None = None,
 ) -> Any:
     scores = _product(g, query, key, transpose_b=True) * _scale(g, query, scale)
     scores = g.Tanh(scores / cap) * cap if cap else scores
     if mask is not None:
-        scores = g.Select(mask, scores, -math.inf) if mask.dtype == "bool" else scores + g.cast(mask, "float32")
+        hidden = -math.inf if fill is None else fill
+        scores = g.Select(mask, scores, hidden) if mask.dtype == "bool" else scores + g.cast(mask, "float32")
     if causal:
         return g.Select(g.Position(shape=scores.shape[-2:], strides=[1, -1], dtype="int32") >= 0, scores, -math.inf)
     return scores
@@ -62,6 +72,38 @@ def attention(
     powers, total, most = masked_powers(g, _scores(g, query, key, mask, causal, scale, softcap), [3])
     y = _product(g, g.cast(powers, value.dtype), value) * (1 / total)
     return g.cast(y, query.dtype), g.Reshape(most + g.Log(total), shape=total.shape[:3])
+
+
+def _primitive(call: Call) -> Tensor:
+    call.expect(4)
+    zeroed = call.attribute("zeroed", str, "none")
+    if zeroed not in ("none", "hidden", "nan"):
+        raise InputError(f"zeroed must be 'none', 'hidden' or 'nan', not {zeroed!r:.40}")
+    attributes: dict[str, Any] = {name: call.attribute(name, float, None) for name in ("scale", "fill")}
+    attributes |= {name: call.attribute(name, bool, False) for name in ("causal", "logsumexp")}
+    softcap = call.attribute("softcap", float, 0.0)
+    return call.emit("Attention", *map(call.tensor, range(4)), **attributes, softcap=softcap, zeroed=zeroed)
+
+
+OPS["math.Attention"] = OpDefinition(_primitive, PRODUCT)
+
+
+def attention_in_parts(op: Op) -> list[Op]:
+    """The primitive as products and a softmax, for where its own kernel cannot be had."""
+    call, how = Call([], {}, op.output.name, op.origin), op.attributes
+    g = Writer(call)
+    query, key, value, mask = (Value(g, x) for x in op.inputs)
+    key, value = (for_each_head(g, x, query) for x in (key, value))
+    scores = _scores(g, query, key, mask, how["causal"], how["scale"], how["softcap"], how["fill"])
+    if how["zeroed"] == "hidden":
+        powers, total, most = masked_powers(g, scores, [3])
+    else:
+        powers = g.Exp(scores - (most := g.ReduceMax(scores, axis=3, keep_dims=True)))
+        total = g.Maximum(summed(g, powers, [3]), 1)
+    weights = powers * (1 / total)
+    y = _product(g, g.Select(g.IsNan(weights), 0, weights) if how["zeroed"] == "nan" else weights, g.widened(value))
+    y = g.Concat(y, most + g.Log(total), axis=3) if how["logsumexp"] else y
+    return [*call.ops, Op("Reshape", (y.tensor,), {"shape": op.output.shape}, op.output, op.origin)]
 
 
 @composite("nn.AttentionGrad", level=PRODUCT, widen=False)

@@ -67,6 +67,11 @@ def _nest_demand(nest: Nest, bound: NestBinding, machine: Machine) -> Demand:
         batch, rows, columns, depth = map(typical, bound.geometry[:4])
         multiplications = batch * rows * columns * depth
         moved += batch * (rows + columns) * depth * ITEMSIZE[nest.product.dtype]
+    if nest.product and bound.attention:
+        batch, heads, key_heads, queries, keys, features, value_features = map(typical, bound.attention[:7])
+        multiplications = batch * heads * queries * keys * (features + value_features)
+        elements = heads * queries * features + key_heads * keys * (features + value_features)
+        moved += batch * elements * ITEMSIZE[nest.product.dtype]
     idle = max(machine.stitched_rows / max(kept, 1), 1) if stitched else 1
     return Demand(0, 1, moved * idle, work * idle, multiplications)
 

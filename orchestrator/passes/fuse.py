@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from kernelyard.backends.costs import Machine
 from kernelyard.backends.ir.control import has_control
 from kernelyard.backends.ir.graph import Graph, Node
+from kernelyard.orchestrator.passes.attention import keep_attention
 from kernelyard.orchestrator.passes.chains import ChainSplitter
 from kernelyard.orchestrator.passes.cluster import OpFilter, cluster
 from kernelyard.orchestrator.passes.cost_split import cost_split
@@ -34,7 +35,7 @@ def fuse(
         alone = splitter if splitter and len(splitter.shares) == 1 else None
         return by_runs(graph, lambda run: fuse(run, machine, ops, resplit, observe, alone))
     observe("read", graph)
-    observe("expand", graph := expand(graph))
+    observe("expand", graph := expand(keep_attention(graph, machine)))
     if not graph.fused:
         observe("simplify", graph := lay_out(simplify(graph)))
     graph, parts = splitter.divide(graph, machine) if splitter else (graph, set())

@@ -5,16 +5,25 @@ from dataclasses import replace
 
 from kernelyard.backends.api import Failure, Rejected, Split
 from kernelyard.backends.ir.graph import Node, Op, Tensor, fused_nodes
+from kernelyard.backends.ir.ops import Kind
+from kernelyard.orchestrator.ops.attention import attention_in_parts
 
 Placed = tuple[str, Sequence[Op], int | None]
 """A name, some ops and their device."""
 
 
+def can_split(node: Node) -> bool:
+    return len(node.ops) > 1 or node.ops[0].name == "Attention"
+
+
 def split(node: Node, origins: Sequence[Op | None], failure: Failure) -> list[Node]:
-    """As the backend asked, or around the op at fault, or else in halves. The node has at least two ops.
+    """As the backend asked, or around the op at fault, or else in halves. A lone attention becomes its parts.
 
     The pieces are in topological order. `origins` maps the kernel's values to ops.
     """
+    if len(node.ops) == 1:
+        ops = attention_in_parts(node.ops[0])
+        return partition(replace(node, ops=tuple(ops)), [[op] for op in ops if op.kind is Kind.PRODUCT])
     seeds: list[list[Op]] = []
     if isinstance(failure, Split):
         seeds = [[op for value in piece if (op := origins[value])] for piece in failure.pieces]

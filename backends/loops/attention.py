@@ -1,0 +1,53 @@
+"""How an attention reads its operands: where they lie, behind the views that one stride for each axis can express."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from kernelyard.backends.ir.graph import Op, Tensor
+from kernelyard.backends.ir.sizes import Size, dense_strides, derive
+from kernelyard.backends.loops import index
+from kernelyard.backends.loops.factors import views_of
+from kernelyard.backends.loops.kernel import NO_BUFFER, Attending, AttentionGeometry
+
+_NOWHERE = (0,) * 5
+
+
+def attention_operands(op: Op, producers: Mapping[Tensor, Op]) -> tuple[tuple[Tensor, ...], AttentionGeometry]:
+    """The tensors that must be in memory, and the sizes and strides in them. A mask that hides nothing is left out."""
+    (query, key, value, mask), how = op.inputs, op.attributes
+    operands = [_placed(x, x.shape, producers) for x in (query, key, value)]
+    if not (mask.dtype == "bool" and mask.is_scalar and mask.value):
+        operands.append(_placed(mask, (*query.shape[:3], key.shape[2]), producers))
+    sources, places = zip(*operands, strict=True)
+    batch, heads, queries, features = query.shape
+    scale = features**-0.5 if how["scale"] is None and isinstance(features, int) and features else how["scale"]
+    sizes = batch, heads, key.shape[1], queries, key.shape[2], features, value.shape[3]
+    floats = -1 if scale is None else _bits(scale), _bits(how["softcap"]), _bits(how["fill"])
+    return sources, AttentionGeometry._make([*sizes, *(*places, _NOWHERE)[:4], *floats])
+
+
+def attending(op: Op, values: int, mask: int = NO_BUFFER) -> Attending:
+    how = op.attributes
+    return Attending(
+        values, mask, op.inputs[3].dtype, bool(how["softcap"]), how["causal"], how["zeroed"], how["logsumexp"]
+    )
+
+
+def _bits(number: float | None) -> int:
+    with np.errstate(over="ignore"):
+        return int(np.float32(-np.inf if number is None else number).view(np.uint32))
+
+
+def _placed(x: Tensor, whole: tuple[Size, ...], producers: Mapping[Tensor, Op]) -> tuple[Tensor, tuple[Size, ...]]:
+    """The source, and the offset and strides, of a tensor that is broadcast to the shape `whole`."""
+    places, [first, *others] = dense_strides(x.shape), views_of(x, producers)
+    source, offset, strides = first.source, first.offset, places
+    for view in others:
+        if index.cuts(view.at) <= {*places, x.size}:
+            source, offset, strides = view.source, view.offset, tuple(index.stride_at(view.at, it) for it in places)
+    moves = (
+        0 if own == 1 else 1 if own == size else derive("differ", own, 1)
+        for own, size in zip(x.shape, whole, strict=True)
+    )
+    return source, (offset, *(stride * it for stride, it in zip(strides, moves, strict=True)))
