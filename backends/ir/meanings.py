@@ -161,7 +161,7 @@ def attention(
     scores = query @ key.mT * (1 / np.sqrt(query.shape[3]) if scale is None else scale)
     scores = np.tanh(scores / softcap) * softcap if softcap else scores
     scores = np.where(mask, scores, -np.inf if fill is None else fill) if mask.dtype == bool else scores + mask
-    scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf) if causal else scores
+    scores = np.where(np.tri(scores.shape[2], scores.shape[3], dtype=np.bool_), scores, -np.inf) if causal else scores
     most = scores.max(3, keepdims=True, initial=-np.inf)
     most = np.where(most == -np.inf, 0, most) if zeroed == "hidden" else most
     powers = np.exp(scores - most)
