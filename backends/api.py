@@ -282,6 +282,8 @@ class Family:
     for_vectors: Callable[[str, str], str] = lambda target, vectors: target
     """Given a stated target, and MindSpore's name for the vectors that its kernels may use: the target to build."""
     probes: tuple[Probe, ...] = ()
+    profiler: str | None = None
+    """The name of its `MakeProfiler`, from plan/timing.py."""
 
 
 def _entry(known: Mapping[str, str], family: str, generator: str | None) -> str | None:

@@ -52,6 +52,7 @@ GENERIC = Family(
     bundling=bundling,
     export=library.export,
     standalone="kernelyard.backends.c.standalone",
+    profiler="kernelyard.backends.c.profiler:CpuProfiler",
     for_vectors=_for_vectors,
     probes=(
         Probe("compiler", _compiler, "missing", "for cpu targets, install gcc or clang, or set CC to one that works"),

@@ -16,7 +16,7 @@ class Layout1Linker(NativeLinker):
     """Such a plan checks no flag."""
 
     def encode(self, frame: Frame, kept: Kept) -> tuple[Any, ...]:
-        launches, copies = self.staged(frame.plan), frame.plan.only(Copy)
+        launches, copies = [it for it in self.staged(frame.plan) if not isinstance(it, Copy)], frame.plan.only(Copy)
         counts = [len(it) for it in (frame.inputs, frame.results, frame.constants, frame.offsets, launches, copies)]
         words = Words(sum(count * width for count, width in zip(counts, _WIDTHS, strict=True)))
         words.records += array_records(frame, words, kept)

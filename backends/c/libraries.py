@@ -25,7 +25,7 @@ class Recipe(NamedTuple):
 # A nest goes to the first row that runs it.
 RECIPES = {
     PRODUCTS: Recipe(("products.c",), 1.2, lambda nest: nest.product),
-    RUNTIME: Recipe(("python.c", "mindspore.c"), 0.7),
+    RUNTIME: Recipe(("python.c", "mindspore.c", "profile.c"), 0.7),
     STANDALONE: Recipe(("standalone.c",), 0.3),
     EMBEDDED: Recipe(("embedded.c",), 0.6),
 }

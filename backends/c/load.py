@@ -73,28 +73,29 @@ class PlanEncoder:
 
     def _straight(self, frame: Frame) -> Words:
         plan, dimensions = frame.plan, frame.dimensions
-        launches, copies, checks = self.staged(plan), plan.only(Copy), plan.only(CheckFlag)
-        words = Words(INSTRUCTION_WORDS * (len(launches) + len(copies) + len(checks)))
-        for it in launches:
+        work, checks = self.staged(plan), plan.only(CheckFlag)
+        words = Words(INSTRUCTION_WORDS * (len(work) + len(checks)))
+        for it in work:
             if isinstance(it, Stage):
                 words.records += [Opcode.ON_DEVICES, len(it.threads), words.offset(it.threads), words.offset(it.starts)]
+            elif isinstance(it, Copy):
+                words.records += [Opcode.COPY, it.to, it.source, resolve(it.size, dimensions)]
             else:
                 lists = words.offset(it.slots), words.offset(it.numbers_at(dimensions))
                 words.records += [Opcode.LAUNCH, self.addresses[it.kernel], *lists]
-        for to, source, size in copies:
-            words.records += [Opcode.COPY, to, source, resolve(size, dimensions)]
         for check, earlier in zip(checks, accumulate((len(it.messages) for it in checks), initial=0), strict=False):
             words.records += [Opcode.CHECK_FLAG, check.slot, earlier, 0]
         return words
 
-    def staged(self, plan: Plan) -> list[Launch | Stage]:
-        """The launches, with those of one stage grouped by device."""
-        groups, launches = portions(max(self.threads, len(plan.shares)), plan.shares), plan.only(Launch)
-        staged: list[Launch | Stage] = []
-        for stage in stages([launch.device for launch in launches]):
+    def staged(self, plan: Plan) -> list[Launch | Copy | Stage]:
+        """The launches and copies, with those of one stage grouped by device."""
+        groups = portions(max(self.threads, len(plan.shares)), plan.shares)
+        work = [it for it in plan.instructions if isinstance(it, (Launch, Copy))]
+        staged: list[Launch | Copy | Stage] = []
+        for stage in stages([it.device if isinstance(it, Launch) else None for it in work]):
             if threads := [len(groups[device]) for device in stage if device is not None]:
                 staged.append(Stage(threads, list(accumulate(map(len, stage.values()), initial=len(staged) + 1))))
-            staged += [launches[number] for numbers in stage.values() for number in numbers]
+            staged += [work[number] for numbers in stage.values() for number in numbers]
         return staged
 
 

@@ -57,6 +57,8 @@ class Origin:
     """An op as the user stated it, which may have become many primitives."""
 
     name: str
+    node: str = ""
+    """The model's name for it, unless that is the name of its results."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)

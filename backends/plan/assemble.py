@@ -25,6 +25,7 @@ from kernelyard.backends.plan.instructions import (
     nbytes,
     renumbered,
 )
+from kernelyard.backends.plan.notes import note_for, pack
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def assemble(graph: Graph, steps: Sequence[Step], flat: bool) -> Plan:
     instructions: list[Instruction] = [
         *map(CheckShapes, _demanding(graph.ops) if dimension_names(graph) else ()),
         *(CheckSize(size, message) for size, message in guards.limits),
-        *(_launch(step, slots, flat) for step in steps),
+        *(_launch(step, slots, flat, note) for note, step in enumerate(steps)),
         *(Copy(slots[old], slots[new], nbytes(new)) for old, new in copied.items()),
         *(CheckFlag(slots[flag], guards.messages) for flag in guards.flags),
     ]
@@ -73,7 +74,7 @@ def _with_control(graph: Graph, steps: Sequence[Step], flat: bool) -> Plan:
     guards, early = graph.guards, early_ops(graph)
     checks: list[Instruction] = [*map(CheckShapes, _demanding(early)), *(CheckSize(*it) for it in guards.limits)]
     named = (*graph.inputs, *graph.outputs, *guards.flags)
-    pieces = [(step.node, step.binding.buffers, partial(_launch, step, flat=flat)) for step in steps]
+    pieces = [(it.node, it.binding.buffers, partial(_launch, it, flat=flat, note=n)) for n, it in enumerate(steps)]
     writer = ControlWriter(checks, named, pieces)
     writer.graph(graph)
     for old, new in graph.updates.items():
@@ -104,6 +105,7 @@ def _plan(
         placeholders=frozenset(place for place, x in enumerate(graph.outputs) if x in graph.placeholders),
         kernels={} if flat else {step.kernel.name: step.kernel.nests for step in steps},
         shares=graph.shares,
+        notes=pack([note_for(step.node, step.kernel, step.binding) for step in steps]),
     )
 
 
@@ -113,9 +115,10 @@ def _dense(constant: Tensor) -> Tensor:
     return constant if value is None or value.flags.c_contiguous else replace(constant, value=value.copy("C"))
 
 
-def _launch(step: Step, slots: Mapping[Tensor, int], flat: bool) -> Launch:
+def _launch(step: Step, slots: Mapping[Tensor, int], flat: bool, note: int) -> Launch:
     nests, numbers = ((), tuple(_flattened(step.binding.nests))) if flat else (step.binding.nests, ())
-    return Launch(step.kernel.name, tuple([slots[x] for x in step.binding.buffers]), nests, numbers, step.node.device)
+    used = tuple([slots[x] for x in step.binding.buffers])
+    return Launch(step.kernel.name, used, nests, numbers, step.node.device, note)
 
 
 def _flattened(parts: tuple[Any, ...]) -> Iterator[Size]:

@@ -40,6 +40,8 @@ class Launch(NamedTuple):
     numbers: tuple[Size, ...] = ()
     device: int | None = None
     """In a run of launches that each have one, those of different devices are independent, and run at the same time."""
+    note: int | None = None
+    """Its place among the plan's `notes`."""
 
     def numbers_at(self, dimensions: Mapping[str, int]) -> list[int]:
         """Every number that the kernel is called with, in order."""
@@ -142,6 +144,8 @@ class Plan(NamedTuple):
     """Each kernel's nests, by its name; empty in a flat plan."""
     shares: tuple[int, ...]
     """Each device's share of the machine."""
+    notes: str = ""
+    """For the profiler; see notes.py."""
 
     def only(self, kind: type[Kind]) -> list[Kind]:
         """The instructions of one kind."""

@@ -70,9 +70,9 @@ def write(plan: Plan, place: Place) -> dict[str, Any]:
 
     def instruction(it: Instruction) -> dict[str, Any]:
         match it:
-            case Launch(name, slots, nests, numbers, device):
+            case Launch(name, slots, nests, numbers, device, note):
                 given = {"nests": plain(nests)} if nests else {"numbers": plain(numbers)}
-                return {"do": "launch", "kernel": name, "slots": list(slots), "device": device} | given
+                return {"do": "launch", "kernel": name, "slots": list(slots), "device": device, "note": note} | given
             case Copy(to, source, size):
                 return {"do": "copy", "to": to, "from": source, "bytes": plain(size)}
             case CheckShapes(op):
@@ -107,6 +107,7 @@ def write(plan: Plan, place: Place) -> dict[str, Any]:
         "kernels": {name: plain(nests) for name, nests in plan.kernels.items()},
         "shares": list(plan.shares),
         "instructions": list(map(instruction, plan.instructions)),
+        "notes": plan.notes,
     }
 
 
@@ -169,6 +170,7 @@ class _Reader:
             placeholders=frozenset(_below(len(document["outputs"]), document["placeholders"])),
             kernels={name: self._value(nests) for name, nests in document["kernels"].items()},
             shares=_shares(document["shares"]),
+            notes=exactly(str, document.get("notes", "")),
         )
         given = {str(size) for x in (*plan.inputs, *plan.constants) for size in x.shape}
         if unknown := self._names - given - self._late:
@@ -258,7 +260,7 @@ class _Reader:
             (self._value(stated["nests"]), ()) if "nests" in stated else ((), self._sizes(stated["numbers"]))
         )
         _below(len(self._document["shares"]), [] if device is None else [device])
-        return Launch(name, _below(self._slots, stated["slots"]), nests, numbers, device)
+        return Launch(name, _below(self._slots, stated["slots"]), nests, numbers, device, stated.get("note"))
 
     def _op(self, stated: Any) -> Op:
         result = self._tensor(stated["result"])

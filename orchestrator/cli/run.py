@@ -8,7 +8,7 @@ import time
 import zipfile
 import zlib
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import click
@@ -24,6 +24,7 @@ from kernelyard.orchestrator.cli.flags import BUILD_FLAGS, PATH, json_flag, with
 from kernelyard.orchestrator.cli.samples import chosen_dimensions, sample
 from kernelyard.orchestrator.cli.terminal import printable, progress_bar, say
 from kernelyard.orchestrator.config.options import Options
+from kernelyard.orchestrator.diagnostics.profile import profile
 from kernelyard.orchestrator.frontends.inputs import is_bundle
 from kernelyard.orchestrator.runtime.bundle.read import read_bundle
 from kernelyard.orchestrator.runtime.program import Program
@@ -56,6 +57,7 @@ _FOR_BUILDS = (
 @click.option("--seed", type=click.IntRange(0), metavar="N", help="Seed the model, and made-up inputs.")
 @click.option("--program", metavar="NAME", help="Which program: its name or position.")
 @click.option("--target", metavar="TARGET", help="Default: cpu, or a bundle's best here.")
+@click.option("--profile", "profiled", is_flag=True, help="Time each kernel too.")
 @json_flag
 @with_options(*(flag for flag in BUILD_FLAGS if flag != "target"))
 def run(
@@ -69,6 +71,7 @@ def run(
     seed: int | None,
     program: str | None,
     target: str | None,
+    profiled: bool,
     as_json: bool,
 ) -> None:
     """MODEL is a bundle, or any input of `build`."""
@@ -99,13 +102,20 @@ def run(
     times = [_timed(chosen, arguments) for _ in range(repeat)] or [first]
     seconds = {"ready": ready, "first": first, "best": min(times), "median": statistics.median(times)}
     target = chosen.module.labels.get("target")
+    found = profile(chosen, arguments, repeat=max(repeat, 1)) if profiled else None
     if as_json:
         described = [{"name": key, "dtype": x.dtype.name, "shape": x.shape} for key, x in results.items()]
-        print(json.dumps({"target": target, "outputs": described, "repeat": repeat, "seconds": seconds}))
+        document: dict[str, object] = {"target": target, "outputs": described, "repeat": repeat, "seconds": seconds}
+        if found:
+            peaks = {"threads": found.threads, "flops": found.peak_flops, "bytes": found.peak_bytes}
+            document |= {"kernels": list(map(asdict, found.kernels)), "peaks": peaks}
+        print(json.dumps(document))
         return
     for key, array in results.items():
         print(f"{key}: {array.dtype.name}{list(array.shape)}")
     print(printable(f"{target}: " + ", ".join(f"{what} {value * 1e3:.3f} ms" for what, value in seconds.items())))
+    if found:
+        print(f"\n{found}")
 
 
 def _timed(program: Program, arguments: Sequence[Array]) -> float:

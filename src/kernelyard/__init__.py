@@ -10,13 +10,14 @@ if TYPE_CHECKING:
     from kernelyard.backends.base.errors import KernelyardError
     from kernelyard.orchestrator.api import build
     from kernelyard.orchestrator.build.builder import BuildError
+    from kernelyard.orchestrator.diagnostics.profile import profile
     from kernelyard.orchestrator.frontends.graph.builder import Graph
     from kernelyard.orchestrator.ops.expanders import expander
     from kernelyard.orchestrator.runtime.bundle.read import load
     from kernelyard.orchestrator.session.session import Session
     from kernelyard.orchestrator.telemetry.statistics import stats
 
-__all__ = ["BuildError", "Graph", "KernelyardError", "Session", "akg", "build", "expander", "load", "stats"]
+__all__ = ["BuildError", "Graph", "KernelyardError", "Session", "akg", "build", "expander", "load", "profile", "stats"]
 
 # Imported on first use, so that a worker, which needs only a backend, starts quickly and stays small.
 _HOMES = {
@@ -27,6 +28,7 @@ _HOMES = {
     "build": "orchestrator.api",
     "expander": "orchestrator.ops.expanders",
     "load": "orchestrator.runtime.bundle.read",
+    "profile": "orchestrator.diagnostics.profile",
     "stats": "orchestrator.telemetry.statistics",
 }
 

@@ -155,6 +155,7 @@ class Translator:
             for it in node.attribute
             if not it.ref_attr_name or it.ref_attr_name in scope.attributes
         }
+        self._g.node = self._g.node if scope.within else str(node.name)
         if function := function_of(node, self._functions):
             return self._call(function, node, inputs, attributes, scope)
         self._g.guards.node = scope.within or _label(node)

@@ -86,6 +86,8 @@ class ModelWriter(Writer):
         self.call = PropagatingCall([], {}, "")
         super().__init__(self.call)
         self.guards = GuardWriter(self, self.call)
+        self.node = ""
+        """The name of the node at hand."""
         self.version = 0
         """The opset that last changed the op."""
         self.results = 0
@@ -98,7 +100,7 @@ class ModelWriter(Writer):
         return Value(self, KEY)
 
     def op(self, name: str, /, *operands: Any, **attributes: Any) -> Any:
-        self.call.origin = Origin(name)
+        self.call.origin = Origin(name, self.node)
         return super().op(name, *operands, **attributes)
 
     @contextmanager
