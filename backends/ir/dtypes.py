@@ -22,7 +22,7 @@ ITEMSIZE |= dict.fromkeys(SUB_BYTE, 1)
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    """NumPy knows the others, by name too, once ml_dtypes is imported. That takes as long as a warm build."""
+    """NumPy knows the others, by name too, once ml_dtypes is imported. That takes longer than a small build."""
     return np.dtype(getattr(import_module("ml_dtypes"), name) if name in BEYOND_NUMPY else name)
 
 

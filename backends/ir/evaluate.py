@@ -9,7 +9,7 @@ import numpy as np
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.control import Branch, Choice, Loop, NameSize, ReadSizes, Require, has_control, operands
 from kernelyard.backends.ir.dimensions import bind_dimensions, check_op, shape_at
-from kernelyard.backends.ir.dtypes import FLOATS
+from kernelyard.backends.ir.dtypes import FLOATS, numpy_dtype
 from kernelyard.backends.ir.graph import Control, Graph, Op, Tensor, primitives
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.ops import PRIMITIVES, Kind
@@ -28,6 +28,7 @@ def _widened(array: Array) -> Array:
 
 def compute(op: Op, arrays: Sequence[Array], dimensions: dict[str, int]) -> Array:
     """One op's result, with floats in double precision."""
+    numpy_dtype(op.output.dtype)  # from here on, NumPy takes the name
     return np.asarray(PRIMITIVES[op.name].meaning(*map(_widened, arrays), **op.attributes_at(dimensions)))
 
 
@@ -135,5 +136,5 @@ class _Evaluator:
             state = made[: len(state)]
             rows.append(made[len(state) :])
             self._choose(op.choices, second=True)
-        empty = (np.zeros(shape_at(y, self.dimensions), y.dtype) for y in op.results[len(state) :])
+        empty = (np.zeros(shape_at(y, self.dimensions), numpy_dtype(y.dtype)) for y in op.results[len(state) :])
         return [*state, *(map(np.stack, zip(*rows, strict=True)) if rows else empty)]

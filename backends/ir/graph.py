@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kernelyard.backends.base.errors import InputError
-from kernelyard.backends.ir.dtypes import BEYOND_NUMPY, ITEMSIZE, numpy_dtype
+from kernelyard.backends.ir.dtypes import ITEMSIZE, numpy_dtype
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.ops import PRIMITIVES, ROLE_DTYPES, Kind
 from kernelyard.backends.ir.sizes import Dynamic, Shape, Size, product, resolve
@@ -29,7 +29,7 @@ class Tensor:
     def __post_init__(self) -> None:
         object.__setattr__(self, "size", product(self.shape))
         check_limits(self.dtype, self.shape)
-        if self.dtype in BEYOND_NUMPY:
+        if self.dtype == "bfloat16":
             numpy_dtype(self.dtype)  # from here on, NumPy takes the name
 
     @property

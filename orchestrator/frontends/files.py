@@ -2,27 +2,13 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
 
-from kernelyard.backends.base.errors import InputError
-from kernelyard.backends.base.files import decode, read_text
-from kernelyard.backends.ir.graph import Graph
 from kernelyard.cache.snapshots import Snapshots
 from kernelyard.orchestrator.config.options import as_path
 from kernelyard.orchestrator.frontends import exported
 from kernelyard.orchestrator.frontends import onnx as onnx_model
-from kernelyard.orchestrator.frontends.common.documents import parse
 from kernelyard.orchestrator.frontends.common.source import Source
-from kernelyard.orchestrator.frontends.graph import builder
-from kernelyard.orchestrator.frontends.graph import read as graph_json
-from kernelyard.orchestrator.frontends.inputs import EMPTY_FOLDER, Input, inputs_of, is_bundle, is_model, is_onnx
-from kernelyard.orchestrator.frontends.mindspore import read as mindspore
-
-_DESCRIPTION_KEYS = {"op_desc", "input_desc", "output_desc"}
-_GRAPH_KEYS = {"nodes", "ops", "inputs", "outputs"}
-_KINDS = "an input is a description, a graph in JSON, or a model named *.onnx or *.pt2"
-_NEITHER = "it is neither a kernel description (with `op_desc`) nor a graph (with `nodes` or `ops`)"
+from kernelyard.orchestrator.frontends.inputs import EMPTY_FOLDER, Input, inputs_of, is_model, is_onnx
 
 
 def read_sources(given: Iterable[object]) -> Iterator[Source]:
@@ -39,37 +25,8 @@ def read_input(it: Input, snapshots: Snapshots | None = None) -> Source | None:
         return given
     if exported.is_exported_program(given):
         return exported.read(given)
-    path = Path(given.name) if isinstance(given, builder.Graph) else as_path(given, "a Graph or a path")
-    try:
-        if isinstance(given, builder.Graph):
-            return Source(path, builder.assembled(given)[0])
-        if is_model(path):
-            return onnx_model.read(path, snapshots) if is_onnx(path) else exported.read(path, snapshots)
-        if graph := _graph(read_document(path, it.data), path.stem):
-            return Source(path, graph)
-    except InputError as error:
-        return Source(path, error=str(error))
-    return None if it.optional else Source(path, error=_NEITHER)
+    if isinstance(given, str | os.PathLike) and is_model(path := as_path(given)):
+        return onnx_model.read(path, snapshots) if is_onnx(path) else exported.read(path, snapshots)
+    from kernelyard.orchestrator.frontends.written import read_written  # it imports pydantic
 
-
-def read_document(path: Path, data: bytes | None = None) -> Any:
-    """The JSON document in a file or its `data`. If it is of another kind, the error says what to give instead."""
-    try:
-        return parse(read_text(path) if data is None else decode(data))
-    except InputError as error:
-        if not os.path.isfile(path):  # noqa: PTH113 (unlike Path.is_file, this does not raise)
-            raise
-        if is_bundle(path):
-            raise InputError(
-                "it is a bundle, already built; give it to `kernelyard run` or `kernelyard.load`"
-            ) from None
-        if path.suffix.lower() in (".json", ".info"):
-            raise
-        raise InputError(f"{error}; {_KINDS}") from None
-
-
-def _graph(document: Any, name: str) -> Graph | None:
-    keys = document.keys() if isinstance(document, dict) else set()
-    if keys & _DESCRIPTION_KEYS:
-        return mindspore.read(document, name)
-    return graph_json.read(document) if len(keys & _GRAPH_KEYS) > 1 else None
+    return read_written(it)

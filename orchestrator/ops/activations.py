@@ -3,13 +3,12 @@
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
-
 from kernelyard.orchestrator.ops.expanders import expander
 from kernelyard.orchestrator.ops.expression import Value, Writer
 from kernelyard.orchestrator.ops.maths import clamped
+from kernelyard.orchestrator.ops.validation import Where
 
-Probability = Annotated[float, Field(gt=0, le=1)]
+Probability = Annotated[float, Where(gt=0, le=1)]
 Approximation = Literal["tanh", "none"]
 
 _GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715

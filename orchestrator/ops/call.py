@@ -3,11 +3,10 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
-from pydantic import TypeAdapter
 
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.dtypes import FLOATS, HALVES, ITEMSIZE, STORABLE, numpy_dtype
@@ -17,10 +16,11 @@ from kernelyard.backends.ir.shapes import agree
 from kernelyard.backends.ir.sizes import Dynamic, Size, product, symbol
 from kernelyard.orchestrator.ops.algebra import Algebra
 from kernelyard.orchestrator.ops.size_text import parse_size
-from kernelyard.orchestrator.ops.validation import validated
+from kernelyard.orchestrator.ops.validation import checked
 
 T = TypeVar("T")
 REQUIRED: Any = object()
+_INTEGERS = tuple[int, ...] | int
 OpenShape = tuple[Size | None, ...]
 
 
@@ -83,11 +83,6 @@ def _lone(value: Any) -> Any:
     return value[0] if isinstance(value, list | tuple) and len(value) == 1 and type(value[0]) is int else value
 
 
-@cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
-
-
 @dataclass
 class Call:
     """`dtype` and `shape` are the result's, where the file declares them; a size that it leaves open is None."""
@@ -114,15 +109,15 @@ class Call:
         if value is None:
             return default
         try:
-            return cast(T, validated(_adapter(kind), value, name))
+            return cast(T, checked(kind, value, name))
         except InputError:
             with suppress(InputError):
-                return cast(T, validated(_adapter(kind), [value] if type(value) is int else _lone(value), name))
+                return cast(T, checked(kind, [value] if type(value) is int else _lone(value), name))
             raise
 
     def integers(self, name: str, default: tuple[int, ...] = REQUIRED) -> tuple[int, ...]:
         """An attribute that is a list of integers, or just one."""
-        value = self.attribute(name, tuple[int, ...] | int, default)
+        value = self.attribute(name, _INTEGERS, default)
         return (value,) if isinstance(value, int) else value
 
     def integer(self, name: str, default: int = REQUIRED) -> int:
@@ -139,7 +134,7 @@ class Call:
             if size is None:
                 raise InputError(f"{stated!r:.60} is not a size; the inputs' dimensions are {sorted(self.dimensions)}")
             return size
-        return stated if isinstance(stated, Dynamic) else cast(int, validated(_adapter(int), _lone(stated), "a size"))
+        return stated if type(stated) in (int, Dynamic) else cast(int, checked(int, _lone(stated), "a size"))
 
     def open_shape(self, stated: Sequence[Any]) -> OpenShape:
         """A shape in which -1 leaves a size open."""

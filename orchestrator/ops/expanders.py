@@ -42,7 +42,10 @@ def _register(name: str, level: int, widen: bool, function: F, *, whole: bool) -
     if name in OPS and OPS[name].built_in:
         raise UsageError(f"the op {name!r} is built in, and cannot be replaced")
     rule = _Expansion(name if whole else None, function, widen)
-    OPS[name] = OpDefinition(rule, level, built_in=function.__module__.startswith(_LIBRARY))
+    built_in = function.__module__.startswith(_LIBRARY)
+    if not built_in:
+        rule.read_signature()
+    OPS[name] = OpDefinition(rule, level, built_in)
     return function
 
 
@@ -54,7 +57,11 @@ def is_expanded(name: str) -> bool:
 class _Expansion:
     def __init__(self, composite: str | None, function: Callable[..., Any], widen: bool) -> None:
         self._composite, self._function, self._widen = composite, function, widen
-        parameters = list(inspect.signature(function, eval_str=True).parameters.values())[1:]
+        self._is_read = False
+
+    def read_signature(self) -> None:
+        """For the library's ops this waits for the first use, as a model uses few of them."""
+        parameters = list(inspect.signature(self._function, eval_str=True).parameters.values())[1:]
         self._attributes = [it for it in parameters if it.kind is it.KEYWORD_ONLY]
         inputs = [it for it in parameters if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)]
         self._counts = range(sum(it.default is it.empty for it in inputs), len(inputs) + 1)
@@ -62,8 +69,11 @@ class _Expansion:
         self._sizes = [it.name for it in self._attributes if it.annotation == Sizes]
         self._one_size = [it.name for it in self._attributes if it.annotation == OneSize]
         self._variadic = any(it.kind is it.VAR_POSITIONAL for it in parameters)
+        self._is_read = True
 
     def __call__(self, call: Call) -> tuple[Tensor, ...]:
+        if not self._is_read:
+            self.read_signature()
         most = self._counts[-1]
         if not self._variadic or len(call.operands) < most:
             for position in reversed(range(most, min(len(call.operands), most + len(self._attributes)))):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kernelyard.backends.base.errors import InputError
-from kernelyard.backends.ir.dtypes import computed_in
+from kernelyard.backends.ir.dtypes import computed_in, numpy_dtype
 from kernelyard.backends.ir.graph import Op, Tensor
 from kernelyard.backends.ir.shapes import broadcast
 from kernelyard.backends.ir.sizes import Dynamic, Shape, Size, derive
@@ -160,7 +160,7 @@ class Writer:
             call.ops, on.lengths, on.unclamped = outer
 
     def constant(self, array: Any, dtype: str | None = None) -> Value:
-        return Value(self, from_array(self._within.output, np.asarray(array, dtype)))
+        return Value(self, from_array(self._within.output, np.asarray(array, dtype and numpy_dtype(dtype))))
 
     def cast(self, x: Value, dtype: str) -> Any:
         return x if x.dtype == dtype else self.Cast(x, dtype=dtype)

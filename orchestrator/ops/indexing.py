@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from pydantic import NonNegativeInt
 
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.meanings import identity
@@ -14,6 +13,7 @@ from kernelyard.orchestrator.ops.expanders import Axes, Indices, expander
 from kernelyard.orchestrator.ops.expression import Value, Writer
 from kernelyard.orchestrator.ops.slicing import flipped, tiled
 from kernelyard.orchestrator.ops.table import STRUCTURED
+from kernelyard.orchestrator.ops.validation import NonNegativeInt
 
 _FRACTAL = 16
 _FAR = 2**47  # files write "to the end" as the largest integer

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field, NonNegativeInt, PositiveInt
-
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.dtypes import REALS
 from kernelyard.backends.ir.meanings import identity
@@ -18,6 +16,7 @@ from kernelyard.orchestrator.ops.expression import Value, Writer
 from kernelyard.orchestrator.ops.reductions import reduced
 from kernelyard.orchestrator.ops.slicing import padded
 from kernelyard.orchestrator.ops.table import STRUCTURED
+from kernelyard.orchestrator.ops.validation import NonNegativeInt, PositiveInt, Where
 
 
 class Slide(NamedTuple):
@@ -149,7 +148,7 @@ def pool(
     x: Value,
     *,
     pool_type: Literal["max", "avg"],
-    data_layout: Annotated[str, Field(pattern=r"^(NHWC|NCHW(\d*c)?)$")] = "NCHW",
+    data_layout: Annotated[str, Where(pattern=r"^(NHWC|NCHW(\d*c)?)$")] = "NCHW",
     kernel_size: Pair = (1, 1),
     strides: Pair = (1, 1),
     pad: tuple[NonNegativeInt, ...] = (),

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from pydantic import NonNegativeInt, PositiveInt
-
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.dtypes import INTEGERS, ITEMSIZE, SUB_BYTE, integer_range
 from kernelyard.backends.ir.sizes import Dynamic, Size, product
@@ -18,6 +16,7 @@ from kernelyard.orchestrator.ops.pooling import Slide, channels_first, channels_
 from kernelyard.orchestrator.ops.products import convolved, matmul
 from kernelyard.orchestrator.ops.slicing import Cut, cut, padded
 from kernelyard.orchestrator.ops.table import ELEMENTWISE, PRODUCT
+from kernelyard.orchestrator.ops.validation import NonNegativeInt, PositiveInt
 
 _EXACT_TERMS = 256
 """So many products of two bytes sum to less than 2^24, which float32 holds exactly."""

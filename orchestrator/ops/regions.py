@@ -3,8 +3,6 @@
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
-
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.sizes import Size, may_equal
 from kernelyard.orchestrator.ops.control import Trip, Values, loop, read_sizes, require, true_places
@@ -17,8 +15,9 @@ from kernelyard.orchestrator.ops.pooling import channels_first, channels_last
 from kernelyard.orchestrator.ops.reductions import number
 from kernelyard.orchestrator.ops.sorting import argsort, ordinals
 from kernelyard.orchestrator.ops.table import STRUCTURED
+from kernelyard.orchestrator.ops.validation import NonNegativeInt, PositiveInt, Where
 
-Bins = Annotated[tuple[PositiveInt, ...], Field(min_length=2, max_length=2)]
+Bins = Annotated[tuple[PositiveInt, ...], Where(min_length=2, max_length=2)]
 _MOST_SAMPLES = 4096
 
 

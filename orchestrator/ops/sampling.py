@@ -6,8 +6,6 @@ The bits are SplitMix64's, by Steele, Lea and Flood.
 import math
 from typing import Any
 
-from pydantic import NonNegativeInt
-
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.dtypes import INTEGERS, computed_in
 from kernelyard.backends.ir.sizes import Shape, dense_strides
@@ -15,6 +13,7 @@ from kernelyard.orchestrator.ops.expanders import Indices, expander
 from kernelyard.orchestrator.ops.expression import Value, Writer
 from kernelyard.orchestrator.ops.slicing import Cut, cut
 from kernelyard.orchestrator.ops.table import STRUCTURED
+from kernelyard.orchestrator.ops.validation import NonNegativeInt
 
 _GAMMA = 0x9E3779B97F4A7C15
 _DIGITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}

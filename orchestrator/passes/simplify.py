@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kernelyard.backends.ir.dtypes import FLOATS, HALVES, REALS
+from kernelyard.backends.ir.dtypes import FLOATS, HALVES, REALS, numpy_dtype
 from kernelyard.backends.ir.evaluate import MOST_FOLDED, fold
 from kernelyard.backends.ir.graph import Graph, Op, Tensor, apply, fused_nodes
 from kernelyard.backends.ir.ops import Kind
@@ -130,7 +130,7 @@ def _cast(op: Op, producers: Producers) -> Tensor | None:
     """A round trip through a wider dtype goes. A cast to a 16-bit float stays, as it is where a kernel rounds."""
     inner = producers.get(op.inputs[0])
     if inner and inner.name == "Cast" and (x := inner.inputs[0]).dtype == op.output.dtype:
-        narrow, wide = np.dtype(x.dtype), np.dtype(inner.output.dtype)
+        narrow, wide = numpy_dtype(x.dtype), numpy_dtype(inner.output.dtype)
         alike = narrow.kind == wide.kind or {narrow.name, wide.name} <= FLOATS
         wider = narrow == wide or (alike and narrow.itemsize < wide.itemsize)
         return x if wider and (x.dtype not in HALVES or x not in producers) else None

@@ -7,11 +7,12 @@ from pathlib import Path
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.graph import Graph, Tensor, fused_nodes
 from kernelyard.orchestrator.frontends.common.source import Form, Interface, Source
-from kernelyard.orchestrator.frontends.files import read_document, read_sources
+from kernelyard.orchestrator.frontends.files import read_sources
 from kernelyard.orchestrator.frontends.graph import builder
 from kernelyard.orchestrator.frontends.graph import read as graph_json
 from kernelyard.orchestrator.frontends.inputs import is_model, is_onnx
 from kernelyard.orchestrator.frontends.onnx import read_with_parameters
+from kernelyard.orchestrator.frontends.written import read_document
 from kernelyard.orchestrator.runtime.program import Program
 
 

@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
 
-from onnx import ModelProto, TensorProto, TensorShapeProto, ValueInfoProto
-
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.dtypes import FLOATS
 from kernelyard.backends.ir.graph import Graph, Tensor, apply, fused_nodes
@@ -18,6 +16,7 @@ from kernelyard.cache.snapshots import Snapshots
 from kernelyard.orchestrator.frontends.onnx import wire
 from kernelyard.orchestrator.frontends.onnx.nodes import Scope, Translator
 from kernelyard.orchestrator.frontends.onnx.order import initialized
+from kernelyard.orchestrator.frontends.onnx.package import ModelProto, TensorProto, TensorShapeProto, ValueInfoProto
 from kernelyard.orchestrator.frontends.onnx.support import check_ops, local_functions, opset_of
 from kernelyard.orchestrator.frontends.onnx.tracing.dtypes import dtype_name, dtype_of
 from kernelyard.orchestrator.frontends.onnx.tracing.writer import ModelWriter, NeedsValues

@@ -6,25 +6,32 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from onnx import (
-    AttributeProto,
-    FunctionProto,
-    GraphProto,
-    NodeProto,
-    SparseTensorProto,
-    TensorProto,
-    TypeProto,
-    defs,
-    helper,
-    shape_inference,
-)
-
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.dtypes import SUB_BYTE, computed_in
 from kernelyard.backends.ir.sizes import is_late
 from kernelyard.orchestrator.frontends.onnx.order import ordered
+from kernelyard.orchestrator.frontends.onnx.package import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    InferenceError,
+    NodeProto,
+    OpSchema,
+    SparseTensorProto,
+    TensorProto,
+    TensorShapeProto,
+    TypeProto,
+)
 from kernelyard.orchestrator.frontends.onnx.rules.table import BY_FUNCTION, RULES, Rule
-from kernelyard.orchestrator.frontends.onnx.support import Functions, extension_rule, function_of, opset_of, schema_of
+from kernelyard.orchestrator.frontends.onnx.support import (
+    Declared,
+    Functions,
+    declared_by,
+    extension_rule,
+    function_of,
+    opset_of,
+    schema_of,
+)
 from kernelyard.orchestrator.frontends.onnx.tracing.containers import Held, Optional
 from kernelyard.orchestrator.frontends.onnx.tracing.dtypes import code_of, dtype_of
 from kernelyard.orchestrator.frontends.onnx.tracing.flow import either
@@ -46,6 +53,14 @@ _MOST_NAMED = 3
 Operands = Sequence[Any]
 """Each is `Held`, or None."""
 Attributes = Mapping[str, AttributeProto]
+_LISTS: dict[int, str] = {
+    getattr(AttributeProto, name.upper()): name
+    for name in ("floats", "ints", "strings", "tensors", "graphs", "sparse_tensors", "type_protos")
+}
+_SINGLES = {"FLOAT": "f", "INT": "i", "STRING": "s", "TENSOR": "t", "GRAPH": "g", "TYPE_PROTO": "tp"}
+_FIELDS = _LISTS | {getattr(AttributeProto, name): field for name, field in _SINGLES.items()}
+_FIELDS[AttributeProto.SPARSE_TENSOR] = "sparse_tensor"
+"""Where an attribute of each type keeps its value."""
 
 
 @dataclass(frozen=True)
@@ -169,10 +184,10 @@ class Translator:
                 self._written(rule, inputs, {name: self._decoded(it, scope) for name, it in attributes.items()}) or []
             )
         schema = schema_of(node.op_type, scope.opset)
-        declared = schema.attributes
+        declared = declared_by(node.op_type, scope.opset)
         _check(schema, declared, inputs, attributes)
-        defaults = {name: it.default_value for name, it in declared.items() if it.default_value.type}
-        stated = defaults | attributes
+        defaults = declared.defaults
+        stated = {**defaults, **attributes}
         if rule := RULES.get(node.op_type):
             for name in attributes.keys() - rule.parameters:
                 default = defaults.get(name)
@@ -222,7 +237,11 @@ class Translator:
         return self._body(function.node, wanted, scope)
 
     def _decoded(self, attribute: AttributeProto, scope: Scope) -> Any:
-        value = helper.get_attribute_value(attribute)
+        if attribute.type not in _FIELDS:
+            return None
+        value = getattr(attribute, _FIELDS[attribute.type])
+        if attribute.type in _LISTS:
+            return list(value)
         if isinstance(value, TensorProto):
             return self._weights.array(value)
         if isinstance(value, SparseTensorProto):
@@ -251,24 +270,23 @@ def _check_containers(node: NodeProto, opset: int, inputs: Operands) -> None:
             raise InputError(f"in this opset, its input {place} cannot be of the type {_kind(x)}")
 
 
-def _check(schema: defs.OpSchema, declared: Mapping[str, Any], inputs: Operands, attributes: Attributes) -> None:
-    optional = all(it.option == it.option.Optional for it in schema.inputs[len(inputs) : schema.min_input])
-    if len(inputs) > schema.max_input or not optional:
+def _check(schema: OpSchema, declared: Declared, inputs: Operands, attributes: Attributes) -> None:
+    if len(inputs) > schema.max_input or not all(declared.optional[len(inputs) : schema.min_input]):
         raise InputError(f"it cannot take {len(inputs)} input(s)")
     for place in (place for place, x in enumerate(inputs) if x is None):
-        formal = schema.inputs[min(place, len(schema.inputs) - 1)]
+        formal = min(place, len(declared.optional) - 1)
         # Exporters leave out Resize's region and scales even in the opset that requires them.
         excused = schema.name == "Resize" and place > 0
-        if formal.option != defs.OpSchema.FormalParameterOption.Optional and not excused:
-            raise InputError(f"it needs the input {formal.name!r}")
+        if not declared.optional[formal] and not excused:
+            raise InputError(f"it needs the input {schema.inputs[formal].name!r}")
     for name, attribute in attributes.items():
-        if name not in declared or attribute.type != declared[name].type.value:
+        if attribute.type != declared.types.get(name):
             raise InputError(f"in this opset it has no attribute {name!r:.80} of that type")
-    if missing := [name for name, it in declared.items() if it.required and name not in attributes]:
+    if missing := [name for name in declared.required if name not in attributes]:
         raise InputError(f"it needs the attribute {missing[0]!r}")
 
 
-def _definition(schema: defs.OpSchema, opset: int, node: NodeProto, inputs: Operands, attributes: Attributes) -> bytes:
+def _definition(schema: OpSchema, opset: int, node: NodeProto, inputs: Operands, attributes: Attributes) -> bytes:
     """The body that ONNX gives for a node, which may depend on its attributes and its inputs' types."""
     native: Any = schema
     versions = native.function_opset_versions or native.context_dependent_function_opset_versions
@@ -286,7 +304,7 @@ def _definition(schema: defs.OpSchema, opset: int, node: NodeProto, inputs: Oper
         body = native.get_context_dependent_function_with_opset_version(
             version, whole.SerializeToString(), [it.SerializeToString() for it in types]
         )
-    except (ValueError, RuntimeError, shape_inference.InferenceError) as error:
+    except (ValueError, RuntimeError, InferenceError) as error:
         raise InputError(f"its inputs and attributes do not fit together: {error}") from None
     if not body:
         raise InputError("ONNX does not define it for these inputs and attributes")
@@ -294,4 +312,5 @@ def _definition(schema: defs.OpSchema, opset: int, node: NodeProto, inputs: Oper
 
 
 def _type_of(x: Value) -> TypeProto:
-    return helper.make_tensor_type_proto(code_of(x.dtype), [it if isinstance(it, int) else None for it in x.shape])
+    sizes = [TensorShapeProto.Dimension(dim_value=it if isinstance(it, int) else None) for it in x.shape]
+    return TypeProto(tensor_type=TypeProto.Tensor(elem_type=code_of(x.dtype), shape=TensorShapeProto(dim=sizes)))

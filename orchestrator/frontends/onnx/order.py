@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from heapq import heappop, heappush
 
-from onnx import GraphProto, NodeProto
+from kernelyard.orchestrator.frontends.onnx.package import GraphProto, NodeProto
 
 
 def ordered(nodes: Sequence[NodeProto]) -> list[NodeProto]:

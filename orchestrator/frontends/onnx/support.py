@@ -1,12 +1,21 @@
 """Finds each node's definition, and everything in a model that we lack."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
-
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, defs
+from typing import Any, NamedTuple
 
 from kernelyard.backends.base.errors import InputError
+from kernelyard.orchestrator.frontends.onnx.package import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+    OpSchema,
+    defs,
+)
 from kernelyard.orchestrator.frontends.onnx.rules.table import (
     BY_FUNCTION,
     MICROSOFT,
@@ -50,17 +59,44 @@ def opset_of(imports: Iterable[OperatorSetIdProto], default: int = 0) -> int:
     return max((it.version for it in imports if it.domain in _STANDARD), default=default)
 
 
+class Declared(NamedTuple):
+    """What a schema says of an op's attributes and inputs, which the extension would convert anew for each node."""
+
+    types: Mapping[str, int]
+    defaults: Mapping[str, AttributeProto]
+    required: Sequence[str]
+    optional: Sequence[bool]
+    """For each input."""
+
+
 @cache
-def schema_of(op: str, opset: int) -> defs.OpSchema:
+def declared_by(op: str, opset: int) -> Declared:
+    schema = schema_of(op, opset)
+    attributes: Mapping[str, Any] = schema.attributes
+    # Importing the whole package is what adds the public property.
+    defaults = {
+        name: getattr(it, "default_value", None) or AttributeProto.FromString(it._default_value)
+        for name, it in attributes.items()
+    }
+    return Declared(
+        {name: it.type.value for name, it in attributes.items()},
+        {name: it for name, it in defaults.items() if it.type},
+        [name for name, it in attributes.items() if it.required],
+        [it.option == OpSchema.FormalParameterOption.Optional for it in schema.inputs],
+    )
+
+
+@cache
+def schema_of(op: str, opset: int) -> OpSchema:
     if opset < 1:
         raise InputError("the model states no opset, so it may be truncated")
-    if opset > defs.onnx_opset_version():
+    if opset > defs.schema_version_map()[""][1]:
         raise InputError(f"opset {opset} is newer than the installed onnx package; upgrade that")
     try:
-        schema = defs.get_schema(op, max(opset, _BACKPORTED.get(op, 0)))
+        schema: OpSchema = defs.get_schema(op, max(opset, _BACKPORTED.get(op, 0)), "")
     except defs.SchemaError:
         raise InputError(f"opset {opset} has no such op") from None
-    if opset < OLDEST_OPSET and defs.get_schema(op, OLDEST_OPSET).since_version > opset:
+    if opset < OLDEST_OPSET and defs.get_schema(op, OLDEST_OPSET, "").since_version > opset:
         raise InputError(f"its meaning in opset {opset} is not supported; convert the model to {OLDEST_OPSET} or later")
     if schema.since_version > NEWEST_OPSET:
         raise InputError(f"it changed in opset {schema.since_version}; the newest that is supported is {NEWEST_OPSET}")

@@ -5,15 +5,34 @@ import os
 from pathlib import Path
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.dtypes import ITEMSIZE, SUB_BYTE, numpy_dtype
 from kernelyard.backends.ir.graph import check_limits
 from kernelyard.backends.ir.meanings import Array, unpacked
 from kernelyard.cache.snapshots import Snapshots
+from kernelyard.orchestrator.frontends.onnx.package import SparseTensorProto, TensorProto
 from kernelyard.orchestrator.frontends.onnx.tracing.dtypes import dtype_of
 from kernelyard.orchestrator.frontends.onnx.wire import OWN_FILE, is_lfs_pointer
+
+_FIELDS = {
+    **dict.fromkeys(("float32", "complex64"), ("float_data", "float32")),
+    **dict.fromkeys(("uint32", "uint64"), ("uint64_data", "uint64")),
+    "float64": ("double_data", "float64"),
+    "int64": ("int64_data", "int64"),
+}
+"""Where a tensor without raw data keeps its elements, and as what. The other dtypes keep their bits in int32s."""
+
+
+def _inline(tensor: TensorProto, dtype: str) -> Array:
+    """The elements that a tensor holds itself, in a row."""
+    if tensor.HasField("segment"):
+        raise ValueError
+    if tensor.HasField("raw_data"):
+        return np.frombuffer(tensor.raw_data, numpy_dtype(dtype))
+    field, stored = _FIELDS.get(dtype, ("int32_data", "int32"))
+    values = np.array(getattr(tensor, field), stored)
+    return (values if values.dtype.kind == "f" else values.astype(f"u{ITEMSIZE[dtype]}")).view(numpy_dtype(dtype))
 
 
 class Weights:
@@ -58,7 +77,7 @@ class Weights:
         try:
             if tensor.data_location == TensorProto.EXTERNAL:
                 return self._external(tensor, dtype, shape)
-            return np.asarray(numpy_helper.to_array(tensor)).view(numpy_dtype(dtype))
+            return _inline(tensor, dtype).reshape(shape)
         except ValueError:
             raise InputError(f"the tensor {tensor.name!r:.80} does not hold the data of {dtype}{list(shape)}") from None
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped, unused-ignore]
-from onnx import ModelProto, StringStringEntryProto, TensorProto
 
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.meanings import Array
+from kernelyard.orchestrator.frontends.onnx.package import ModelProto, StringStringEntryProto, TensorProto
 
 OWN_FILE = ""
 """The location of external data that lies in the model file itself."""

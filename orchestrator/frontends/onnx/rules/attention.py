@@ -4,10 +4,9 @@ import math
 from functools import reduce
 from typing import Any
 
-from onnx import TensorProto
-
 from kernelyard.backends.ir.dtypes import computed_in
 from kernelyard.backends.ir.sizes import Size
+from kernelyard.orchestrator.frontends.onnx.package import TensorProto
 from kernelyard.orchestrator.frontends.onnx.rules.table import rule
 from kernelyard.orchestrator.frontends.onnx.tracing.dtypes import dtype_of
 from kernelyard.orchestrator.frontends.onnx.tracing.writer import ModelWriter, Subgraph

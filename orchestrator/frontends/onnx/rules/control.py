@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from onnx import ValueInfoProto
-
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.sizes import Size, is_late
+from kernelyard.orchestrator.frontends.onnx.package import ValueInfoProto
 from kernelyard.orchestrator.frontends.onnx.rules.layout import concat, unsqueeze
 from kernelyard.orchestrator.frontends.onnx.rules.table import rule
 from kernelyard.orchestrator.frontends.onnx.tracing.containers import Held

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-from kernelyard.backends.ir.dtypes import FLOATS
+from kernelyard.backends.ir.dtypes import FLOATS, numpy_dtype
 from kernelyard.orchestrator.frontends.onnx.rules.table import rule
 from kernelyard.orchestrator.frontends.onnx.tracing.dtypes import dtype_of
 from kernelyard.orchestrator.frontends.onnx.tracing.writer import ModelWriter
@@ -90,7 +90,7 @@ def power(g: ModelWriter, x: Value, exponent: Value) -> Any:
     if x.dtype == exponent.dtype:
         return x**exponent
     known = g.peek(exponent)
-    fits = known is not None and known.size == 1 and known.astype(x.dtype).item() == known.item()
+    fits = known is not None and known.size == 1 and known.astype(numpy_dtype(x.dtype)).item() == known.item()
     dtype = x.dtype if fits or not {x.dtype, exponent.dtype} & FLOATS else "float64"
     return g.cast(g.cast(x, dtype) ** g.cast(exponent, dtype), x.dtype)
 

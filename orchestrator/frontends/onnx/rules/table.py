@@ -1,6 +1,7 @@
 """The table of ONNX's ops."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import cache
 from inspect import Parameter, signature
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,16 +13,30 @@ OLDEST_OPSET, NEWEST_OPSET = 7, 29
 """Before these, operands broadcast in another way; after them, an op may mean something that no rule knows of."""
 
 
+@cache
+def _parameters(function: Callable[..., Any]) -> tuple[Parameter, ...]:
+    return tuple(signature(function).parameters.values())
+
+
+@cache
+def _names(*functions: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(it.name for function in functions for it in _parameters(function))
+
+
 class Rule(NamedTuple):
     """`write(g, *inputs, **attributes)` gives the outputs. With `widen` it computes 16-bit floats in float32."""
 
     write: Callable[..., Any]
     widen: bool
-    parameters: frozenset[str]
+    also: Callable[..., Any]
+
+    @property
+    def parameters(self) -> frozenset[str]:
+        return _names(self.write, self.also)
 
     def check(self, inputs: Sequence[object], attributes: Collection[str]) -> None:
         """Refuse a node that does not fit the signature, for an op that has no schema."""
-        _, *declared = signature(self.write).parameters.values()
+        _, *declared = _parameters(self.write)
         named = [it for it in declared if it.kind is Parameter.POSITIONAL_OR_KEYWORD]
         if len(inputs) > len(named) and all(it.kind is not Parameter.VAR_POSITIONAL for it in declared):
             raise InputError(f"only its first {len(named)} input(s) are supported")
@@ -75,8 +90,7 @@ def rule(*names: str, widen: bool = False, also: Callable[..., Any] | None = Non
     """
 
     def register(function: F) -> F:
-        parameters = frozenset({*signature(function).parameters, *signature(also or function).parameters})
-        RULES.update(dict.fromkeys(names, Rule(function, widen, parameters)))
+        RULES.update(dict.fromkeys(names, Rule(function, widen, also or function)))
         return function
 
     return register

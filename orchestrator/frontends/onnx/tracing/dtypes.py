@@ -1,9 +1,8 @@
 """ONNX's element types."""
 
-from onnx import TensorProto
-
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.dtypes import STORABLE
+from kernelyard.orchestrator.frontends.onnx.package import TensorProto
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 _NAMES: dict[int, str] = {

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from kernelyard.backends.ir.dimensions import shape_at
+from kernelyard.backends.ir.dtypes import numpy_dtype
 from kernelyard.backends.ir.evaluate import compute, fold
 from kernelyard.backends.ir.graph import Op, Tensor, apply
 from kernelyard.backends.ir.meanings import Array
@@ -166,7 +167,7 @@ class PropagatingCall(Call):
         if any(isinstance(it, Dynamic | Ratio) for it in value.flat):
             return value
         with np.errstate(all="ignore"):
-            return from_array(op.output.name, value.astype(op.output.dtype))
+            return from_array(op.output.name, value.astype(numpy_dtype(op.output.dtype)))
 
     def _of_sizes(self, op: Op, operands: list[Array]) -> Any:
         primitive, attributes = PRIMITIVES[op.name], op.attributes
@@ -197,7 +198,7 @@ class PropagatingCall(Call):
             return None
         if op.kind is Kind.ELEMENTWISE and not any(isinstance(it, Dynamic | Ratio) for it in elements):
             with np.errstate(all="ignore"):
-                scalars = [np.array(it, x.dtype) for it, x in zip(elements, op.inputs, strict=True)]
+                scalars = [np.array(it, numpy_dtype(x.dtype)) for it, x in zip(elements, op.inputs, strict=True)]
                 result = compute(op, scalars, {}).astype(wanted).item()
             return int(result) if wanted == "bool" else result
         if name == "Cast":

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import ValueInfoProto
 
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.dtypes import FLOATS, computed_in
@@ -13,6 +12,7 @@ from kernelyard.backends.ir.graph import Op, Origin, Tensor
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.randomness import KEY
 from kernelyard.backends.ir.sizes import Dynamic, Size, is_late
+from kernelyard.orchestrator.frontends.onnx.package import ValueInfoProto
 from kernelyard.orchestrator.frontends.onnx.tracing.guards import GuardWriter
 from kernelyard.orchestrator.frontends.onnx.tracing.propagation import PropagatingCall
 from kernelyard.orchestrator.frontends.onnx.tracing.ranges import Range
