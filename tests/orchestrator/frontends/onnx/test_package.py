@@ -26,21 +26,22 @@ assert onnx.onnx_cpp2py_export.__spec__.origin == onnx.onnx_cpp2py_export.__file
 print(onnx.defs.get_schema("Gemm").attributes["alpha"].default_value.f)"""
 
 
-def test_a_cold_build_imports_nothing_slow(tmp_path, warm_cache):
+@pytest.mark.parametrize(("kind", "needed"), [(TensorProto.INT8, set()), (TensorProto.INT4, {"ml_dtypes"})])
+def test_a_cold_build_imports_nothing_slow_that_it_does_not_need(tmp_path, warm_cache, kind, needed):
     nodes = [
         helper.make_node("DequantizeLinear", ["codes", "scale"], ["w"]),
         helper.make_node("Gemm", ["x", "w"], ["h"]),
         helper.make_node("LeakyRelu", ["h"], ["y"], alpha=0.5),
     ]
     weights = [
-        helper.make_tensor("codes", TensorProto.INT4, [2, 2], [1, -2, 3, -4]),
+        helper.make_tensor("codes", kind, [2, 2], [1, -2, 3, -4]),
         helper.make_tensor("scale", TensorProto.FLOAT, [], [2]),
     ]
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 2]) for name in "xy")
     graph = helper.make_graph(nodes, "g", [x], [y], weights)
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)]), tmp_path / "m.onnx")
     done = subprocess.run([sys.executable, "-c", SCRIPT, tmp_path / "m.onnx", warm_cache], capture_output=True)
-    assert (done.stdout.decode().splitlines(), done.stderr) == (["[[14.0, -10.0]] set()", "1.0"], b"")
+    assert (done.stdout.decode().splitlines(), done.stderr) == ([f"[[14.0, -10.0]] {needed}", "1.0"], b"")
 
 
 @pytest.mark.parametrize("dtype", sorted(DTYPES))
