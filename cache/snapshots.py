@@ -1,7 +1,7 @@
 """Files as they were when they were read, whatever is saved over them later.
 
 A large file is copied into the cache's folder under its digest, and mapped from there, so processes share its memory.
-A copy is never written again, and deleting it leaves its mappings whole.
+A copy is never written again, and deleting it leaves its mappings whole. Packed weights are kept in the same way.
 """
 
 import ctypes
@@ -12,7 +12,7 @@ import os
 import stat
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from io import FileIO
@@ -49,6 +49,7 @@ class Snapshots:
     def __init__(self, config: DiskConfig | None = None) -> None:
         self._config = config
         self._taken: dict[Path, Snapshot] = {}
+        self._digests: dict[Path, tuple[str, Snapshot | None]] = {}
         self._shared_bytes = 0
 
     def __enter__(self) -> Self:
@@ -56,6 +57,7 @@ class Snapshots:
 
     def __exit__(self, *error: object) -> None:
         self._taken.clear()
+        self._digests.clear()
         if self._config and not self._config.read_only:
             with suppress(OSError):
                 prune(self._config)
@@ -63,22 +65,57 @@ class Snapshots:
     def take(self, path: Path) -> Snapshot:
         """Raises `OSError` unless it is a plain file that holds still while it is read."""
         if path not in self._taken:
-            if not stat.S_ISREG(path.stat().st_mode):
-                raise OSError(0, "it is not a plain file")
-            with FileIO(path) as file:
-                before = os.fstat(file.fileno())
-                snapshot = self._shared(file, before.st_size) or _private(file, before.st_size)
-                after = os.fstat(file.fileno())
-            if not before.st_size == after.st_size == snapshot.data.size or before.st_mtime_ns != after.st_mtime_ns:
+            with _holding_still(path) as (file, size):
+                snapshot = self._shared(path, file, size) or _private(file, size)
+            if snapshot.data.size != size or snapshot.digest != self._digests.get(path, (snapshot.digest,))[0]:
                 raise OSError(0, "it is being written")
             self._taken[path] = snapshot
         return self._taken[path]
 
-    def _shared(self, file: FileIO, size: int) -> Snapshot | None:
+    def digest(self, path: Path) -> str:
+        """That of what `take` gives, or would give. A large file is neither copied nor held for it."""
+        if path not in self._taken and path not in self._digests and self._config:
+            with _holding_still(path) as (file, size):
+                found = _digest_and_copy(file, size, self._config.directory) if size >= _LEAST_SHARED else None
+            if found:
+                self._digests[path] = found
+        return self._digests[path][0] if path in self._digests else self.take(path).digest
+
+    @property
+    def room(self) -> int:
+        """The most bytes that `keep` takes."""
+        with suppress(OSError):
+            return _room(self._config) if self._config and not self._config.read_only else 0
+        return 0
+
+    def keep(self, chunks: Iterable[bytes | memoryview], instead_of: Iterable[Path]) -> Snapshot | None:
+        """Store bytes that were made from some files, whose copies then go. None if they cannot be written."""
+        assert self._config
+        folder = self._config.directory / WEIGHTS
+        try:
+            snapshot = _written(chunks, folder)
+            for digest in {self.digest(path) for path in instead_of} - {snapshot.digest}:
+                (folder / digest).unlink(missing_ok=True)
+        except OSError as error:
+            logger.info("packed weights are held in private memory, not in the cache: %s", error.strerror)
+            return None
+        return snapshot
+
+    def kept(self, digest: str) -> Snapshot | None:
+        """What `keep` stored, unless it has been evicted or damaged."""
+        if self._config is None or not digest.isalnum():
+            return None
+        snapshot, copy = None, self._config.directory / WEIGHTS / digest
+        with suppress(OSError):
+            if (snapshot := _mapped(copy)) and not self._config.read_only:
+                os.utime(copy)
+        return snapshot
+
+    def _shared(self, path: Path, file: FileIO, size: int) -> Snapshot | None:
         config = self._config
         if config is None or size < _LEAST_SHARED:
             return None
-        digest, checked = _digest_and_copy(file, size, config.directory)
+        digest, checked = self._digests.get(path) or _digest_and_copy(file, size, config.directory)
         copy = config.directory / WEIGHTS / digest
         try:
             snapshot = checked or _mapped(copy)
@@ -94,6 +131,19 @@ class Snapshots:
             with suppress(OSError):
                 os.utime(copy)
         return snapshot
+
+
+@contextmanager
+def _holding_still(path: Path) -> Iterator[tuple[FileIO, int]]:
+    """A plain file and its size. It must not change within the block."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise OSError(0, "it is not a plain file")
+    with FileIO(path) as file:
+        before = os.fstat(file.fileno())
+        yield file, before.st_size
+        after = os.fstat(file.fileno())
+    if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+        raise OSError(0, "it is being written")
 
 
 def prune(config: DiskConfig) -> None:
@@ -186,8 +236,6 @@ def _mapped(copy: Path) -> Snapshot | None:
 
 def _stored(file: FileIO, copy: Path) -> Snapshot | None:
     """Processes that start together take turns, so that all map the first one's copy."""
-    copy.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    copy.parent.mkdir(mode=0o700, exist_ok=True)
     with _turn(copy.parent.parent):
         if snapshot := _mapped(copy):
             return snapshot
@@ -198,9 +246,29 @@ def _stored(file: FileIO, copy: Path) -> Snapshot | None:
     return _mapped(copy)
 
 
+def _written(chunks: Iterable[bytes | memoryview], folder: Path) -> Snapshot:
+    """Their name is known only once they are written. If another process was first, its file is shared."""
+    digest, unnamed = xxh3_128(), folder / "unnamed"
+    with _turn(folder.parent):
+        unnamed.unlink(missing_ok=True)
+        with drafting(unnamed, mode=0o400, sync=False) as draft, draft.open("wb") as target:
+            for chunk in chunks:
+                digest.update(chunk)
+                target.write(chunk)
+        copy = folder / digest.hexdigest()
+        if snapshot := _mapped(copy):
+            unnamed.unlink()
+            os.utime(copy)
+            return snapshot
+        with FileIO(unnamed.replace(copy)) as file:
+            return Snapshot(np.asarray(_Mapping(file.fileno(), os.fstat(file.fileno()).st_size)), copy.name)
+
+
 @contextmanager
 def _turn(cache_dir: Path) -> Iterator[None]:
     """Lock the folder of copies. Whoever holds it is waited for as long as its files grow."""
+    cache_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    (cache_dir / WEIGHTS).mkdir(mode=0o700, exist_ok=True)
     with opened(cache_dir / WEIGHTS, os.O_DIRECTORY) as folder:
         try:
             seen, deadline = 0, time.monotonic() + _STALLED_SECONDS

@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, NamedTuple
 
-from kernelyard.backends.api import Artifact, Outcome, Split
+from kernelyard.backends.api import Artifact, Backend, Family, Outcome, Split
 from kernelyard.backends.base.collector import collector_paused
 from kernelyard.backends.base.errors import InputError, KernelyardError, LoadError
 from kernelyard.backends.plan.assemble import assemble
 from kernelyard.backends.plan.instructions import Plan
+from kernelyard.backends.plan.packing import constant_bytes, packed, with_dense_constants
 from kernelyard.cache.snapshots import Snapshots
 from kernelyard.orchestrator.build.compiler import Compiler, recompile
 from kernelyard.orchestrator.build.loop import build_kernels
@@ -70,7 +72,7 @@ def build_inputs(given: Iterable[object], options: Options, progress: Progress =
 
 
 class _Planned(NamedTuple):
-    """An input that needs nothing more from the loop. It has either a plan or an error."""
+    """An input that needs nothing more from the loop. Unless it has an error, it has a plan or was read here."""
 
     path: Path
     info: PlanInfo
@@ -101,8 +103,9 @@ class Builder:
         with self._compiler:
             planned, module = self._plan_and_load(inputs, cached)
         with collector_paused():
-            programs = {key: Program(it.path, it.plan, module, it.lowered) for key, it in planned.items() if it.plan}
-            self._store_new_plans(plans, planned, programs)
+            self._store_workers_plans(plans)
+            made = self._new_plans(plans, planned) | {key: it.plan for key, it in planned.items() if it.plan}
+            programs = {key: Program(planned[key].path, it, module, planned[key].lowered) for key, it in made.items()}
             results: list[tuple[_Planned, Program | None]] = []
             for it, group in groups:
                 found = [(planned[key], programs.get(key)) for key in group if key in planned]
@@ -149,17 +152,20 @@ class Builder:
                 again = partial(recompile, self._options)
                 return planned, Module(dict(cache.labels), artifacts, tuple(libraries), link, again)
 
-    def _store_new_plans(
-        self, plans: PlanCache, planned: Mapping[Input, _Planned], programs: Mapping[Input, Program]
-    ) -> None:
-        self._store_workers_plans(plans)
-        entries = {
-            key: plans.entry(key, programs[key].plan, it.info, it.companions)
-            for key, it in planned.items()
-            if it.companions is not None and plans.takes(key, it.info)
-        }
+    def _new_plans(self, plans: PlanCache, planned: Mapping[Input, _Planned]) -> dict[Input, Plan | Callable[[], Plan]]:
+        """Those of the inputs that were read here. Any that is not to be cached waits until it is used."""
+        made, entries = dict[Input, Plan | Callable[[], Plan]](), {}
+        for key, it in planned.items():
+            if it.lowered and it.companions is not None:
+                most = plans.most_packed(key, it.info)
+                plan = partial(_assembled, it.lowered(), self._cache.family, self._cache.backend, most)
+                if plans.takes(key, it.info):
+                    made[key], entries[key] = plans.entry(key, plan(), it.info, it.companions)
+                else:
+                    made[key] = partial(lambda strided: with_dense_constants(strided()), plan)
         if entries:
             plans.store(entries)
+        return made
 
     def _store_workers_plans(self, plans: PlanCache) -> None:
         """It need not wait for their kernels, since a plan is served only while those are cached."""
@@ -182,8 +188,7 @@ class Builder:
         if (failed := self._failed(source.path, prepared)) or not source.graph:
             return failed or _Planned(source.path, prepared.info)
         lowered = Lowered(source.graph, graph.steps)
-        plan = partial(assemble, *lowered, self._cache.family.flat_plans)
-        return _Planned(source.path, prepared.info, plan, lambda: lowered, companions=source.companions)
+        return _Planned(source.path, prepared.info, None, lambda: lowered, companions=source.companions)
 
     def _from_worker(self, it: Input, prepared: Prepared) -> _Planned:
         path = it.given
@@ -225,6 +230,14 @@ class Builder:
             summary, kernels=kernels, artifacts=module.artifacts, compiled=compiled, units=units, inputs=inputs
         )
         return summary
+
+
+def _assembled(lowered: Lowered, family: Family, backend: Backend, most: int) -> Plan:
+    """The plan, with its weights packed unless its constants take over `most` bytes."""
+    graph, steps = lowered
+    if family.packer and 0 < constant_bytes(x for step in steps for x in step.binding.buffers) <= most:
+        steps = packed(steps, partial(resolve_name(family.packer), backend))
+    return assemble(graph, steps, family.flat_plans)
 
 
 def _rounds(infos: Sequence[PlanInfo], outcomes: Mapping[str, Outcome]) -> int:

@@ -12,6 +12,7 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from threading import Thread
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,9 +25,10 @@ from kernelyard.backends.ir.graph import Tensor
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.plan import stored
 from kernelyard.backends.plan.instructions import Plan
+from kernelyard.backends.plan.packing import constant_bytes, constants_file, with_constants_in, with_dense_constants
 from kernelyard.cache.entry import Entry
 from kernelyard.cache.key import Key
-from kernelyard.cache.snapshots import Snapshots
+from kernelyard.cache.snapshots import Snapshot, Snapshots
 from kernelyard.orchestrator.build.outcome_cache import OutcomeCache
 from kernelyard.orchestrator.config.options import OPTIONS, Options
 from kernelyard.orchestrator.frontends.inputs import Input, is_model, is_onnx
@@ -45,6 +47,8 @@ FRONT_END = (
 )
 _LARGEST_PLAN, _SHARE_OF_CACHE = 2**28, 8
 _LINE = 64
+# Constants get a file of their own once so many bytes of them, and such a share, are not in the model's files.
+_LEAST_PACKED, _PACKED_SHARE = 2**19, 16
 
 _VERSION = re.compile(r"^Version: *(\S+)", re.MULTILINE)
 
@@ -106,9 +110,9 @@ class PlanCache:
             if (entry := entries.get(key)) is None:
                 continue
             try:
-                *parts, resplits, companions = json.loads(entry.data[: entry.data.index(b"\n")].decode())
+                *parts, resplits, companions, packed = json.loads(entry.data[: entry.data.index(b"\n")].decode())
                 info = PlanInfo._make([*parts, [Resplit(*row) for row in resplits]])
-                files = self._model_files(path, companions) if it.data is None else []
+                files = self._files_of(it, companions, packed)
                 needed = dict.fromkeys([*info.libraries, *info.kernels, *[row.kernel for row in info.resplits]])
             except stored.MALFORMED:
                 self._cache.local.discard([key])
@@ -136,14 +140,30 @@ class PlanCache:
         for key in kept:
             self._cache.local.outdate(key)
 
-    def entry(self, it: Input, plan: Plan, info: PlanInfo, companions: Sequence[Path]) -> Entry | None:
-        """For a plan that was made here, from the input and these other files."""
+    def most_packed(self, it: Input, info: PlanInfo) -> int:
+        """The most bytes of constants that a plan may have, if any are to be packed: they must not be held twice."""
+        return max(_LARGEST_PLAN, self._snapshots.room if self.takes(it, info) else 0)
+
+    def entry(self, it: Input, plan: Plan, info: PlanInfo, companions: Sequence[Path]) -> tuple[Plan, Entry | None]:
+        """For a plan that was made here, from the input and these other files: the plan to run, and its entry."""
         path, take = self._files[it][0], self._snapshots.take
         if not all(file.is_relative_to(path.parent) for file in companions):
-            return None
+            return with_dense_constants(plan), None
         digests = [(str(file.relative_to(path.parent)), take(file).digest) for file in companions]
-        files = [take(file).data for file in (path, *companions)] if it.data is None else []
-        return plan_entry(plan, info, digests, files, self._most)
+        sources = [path, *companions] if it.data is None else []
+        files = [take(file).data for file in sources]
+        if packed := self._packed(plan, files, sources):
+            plan = with_constants_in(plan, packed.data)
+            return plan, plan_entry(plan, info, digests, [packed.data], self._most, packed.digest)
+        plan = with_dense_constants(plan)
+        return plan, plan_entry(plan, info, digests, files, self._most)
+
+    def _packed(self, plan: Plan, files: Sequence[Array], sources: Sequence[Path]) -> Snapshot | None:
+        """All of the plan's constants, as a file that takes the place of the model's own."""
+        places, total = _Constants(files), constant_bytes(plan.constants)
+        made = constant_bytes(x for x in plan.constants if x.value is not None and not places.find(x.value))
+        pays = made >= max(_LEAST_PACKED, min(total // _PACKED_SHARE, self._most))
+        return self._snapshots.keep(constants_file(plan), sources) if pays and total <= self._snapshots.room else None
 
     def _context(self) -> str:
         chosen = [(name, getattr(self._options, name)) for name in OPTIONS if name not in _INDIFFERENT]
@@ -154,7 +174,7 @@ class PlanCache:
 
     def _model_digest(self, path: Path) -> str | None:
         with suppress(OSError):
-            return self._snapshots.take(path).digest if is_model(path) else None
+            return self._snapshots.digest(path) if is_model(path) else None
         return None
 
     def _model_key(self, name: str, reader: str, version: str | None) -> Key:
@@ -163,15 +183,20 @@ class PlanCache:
         # PyTorch's metadata may lack the "+cpu" of its `__version__`.
         return known[0] if known else Key(name, ((reader, (version or "").partition("+")[0]),))
 
-    def _model_files(self, path: Path, companions: Any) -> list[Array] | None:
-        """The bytes of a model and of its external data, if these are as they were."""
-        try:
-            taken = [(self._snapshots.take(path.parent / name), digest) for name, digest in companions]
-        except OSError:
-            return None
-        if any(snapshot.digest != digest for snapshot, digest in taken):
-            return None
-        return [self._snapshots.take(path).data, *(snapshot.data for snapshot, _ in taken)]
+    def _files_of(self, it: Input, companions: Any, packed: str) -> list[Array] | None:
+        """The bytes that a plan's constants lie in, if these and the model's external data are as they were."""
+        path, snapshots, kept = self._files[it][0], self._snapshots, list[Snapshot | None]()
+        digests = {path.parent / name: digest for name, digest in companions} if it.data is None else {}
+        checker = Thread(target=lambda: kept.append(snapshots.kept(packed)), daemon=True)
+        if packed:
+            checker.start()
+        with suppress(OSError):
+            if all(snapshots.digest(file) == digest for file, digest in digests.items()):
+                if not packed:
+                    return [snapshots.take(file).data for file in (path, *digests)] if it.data is None else []
+                checker.join()
+                return [snapshot.data for snapshot in kept if snapshot] or None
+        return None
 
 
 def plan_entry(
@@ -180,10 +205,14 @@ def plan_entry(
     digests: Sequence[tuple[str, str]] = (),
     files: Sequence[Array] = (),
     most: float = math.inf,
+    packed: str = "",
 ) -> Entry | None:
-    """A constant that lies in one of the `files` stays there. None if the others take over `most` bytes."""
+    """A constant that lies in one of the `files` stays there. None if the others take over `most` bytes.
+
+    The files are the model's, or else the one whose digest is `packed`.
+    """
     constants = _Constants(files)
-    documents = [*info, digests], stored.write(plan, constants.place)
+    documents = [*info, digests, packed], stored.write(plan, constants.place)
     data = "\n".join(json.dumps(document, separators=(",", ":")) for document in documents).encode()
     return Entry("plan", data, b"".join(constants.parts) or None) if constants.size <= most else None
 
@@ -221,12 +250,18 @@ class _Constants:
         self.size = 0
         self._spans = sorted((file.ctypes.data, file.size, number) for number, file in enumerate(files, 1))
 
-    def place(self, tensor: Tensor, value: Array) -> tuple[int, int]:
+    def find(self, value: Array) -> tuple[int, int] | None:
+        """Its place, if it is dense and lies in a file."""
         address = value.ctypes.data
-        if preceding := bisect_right(self._spans, address, key=lambda span: span[0]):
+        if value.flags.c_contiguous and (preceding := bisect_right(self._spans, address, key=lambda span: span[0])):
             start, size, source = self._spans[preceding - 1]
             if address + value.nbytes <= start + size:
                 return source, address - start
+        return None
+
+    def place(self, tensor: Tensor, value: Array) -> tuple[int, int]:
+        if found := self.find(value):
+            return found
         offset, padding = self.size, -value.nbytes % _LINE
         self.parts += [value.reshape(-1).view(np.uint8).data, bytes(padding)]
         self.size += value.nbytes + padding
