@@ -271,6 +271,8 @@ class Family:
     """Whether it runs plans in which data decides sizes, branches or loops."""
     bundling: Bundling | None = None
     export: Exporter | None = None
+    packer: str | None = None
+    """The name of a function that takes the backend, and then what a `Packer` does. A warm build never imports it."""
     standalone: str | None = None
     """The name of its `Standalone`, which few builds need to import."""
     on_host: Callable[[str | None], bool] = lambda variant: True

@@ -51,6 +51,7 @@ GENERIC = Family(
     control=True,
     bundling=bundling,
     export=library.export,
+    packer="kernelyard.backends.c.packers:packing",
     standalone="kernelyard.backends.c.standalone",
     profiler="kernelyard.backends.c.profiler:CpuProfiler",
     for_vectors=_for_vectors,

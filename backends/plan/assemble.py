@@ -1,7 +1,7 @@
 """Makes a plan from a graph and its lowered nodes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -99,7 +99,7 @@ def _plan(
         instructions=tuple(instructions),
         inputs=graph.inputs,
         outputs=graph.outputs,
-        constants=tuple(map(_dense, constants)),
+        constants=tuple(constants),
         temporaries=tuple(map(nbytes, temporaries)),
         assigned=frozenset(slot for slot, x in enumerate(graph.inputs) if x in graph.updates),
         placeholders=frozenset(place for place, x in enumerate(graph.outputs) if x in graph.placeholders),
@@ -107,12 +107,6 @@ def _plan(
         shares=graph.shares,
         notes=pack([note_for(step.node, step.kernel, step.binding) for step in steps]),
     )
-
-
-def _dense(constant: Tensor) -> Tensor:
-    """Otherwise each frame would hold a copy."""
-    value = constant.value
-    return constant if value is None or value.flags.c_contiguous else replace(constant, value=value.copy("C"))
 
 
 def _launch(step: Step, slots: Mapping[Tensor, int], flat: bool, note: int) -> Launch:

@@ -1,6 +1,6 @@
 """Constant weights in the layout that a target's kernels read, and a plan's constants as one file."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from kernelyard.backends.ir.dimensions import shape_at
 from kernelyard.backends.ir.dtypes import numpy_dtype
 from kernelyard.backends.ir.graph import Tensor
 from kernelyard.backends.ir.meanings import Array
@@ -41,17 +42,15 @@ class _Wish(NamedTuple):
 
     @property
     def layout(self) -> Hashable:
-        return self.packing.pack, self.packing.arguments, self.tensors
+        return self.packing.pack, self.packing.arguments, *[(_memory(x), x.shape) for x in self.tensors]
 
 
 def packed(steps: Sequence[Step], packer: Packer) -> list[Step]:
-    """The steps with their weights packed. Any that are read in two ways stay as they are, or they would be held twice."""
-    wishes: defaultdict[Tensor, list[_Wish]] = defaultdict(list)
+    """The steps with their weights packed, but for those that are read in two ways, and would be held twice."""
+    wishes: defaultdict[Hashable, list[_Wish]] = defaultdict(list)
     for wish in _wishes(steps, packer):
-        wishes[wish.tensors[0]].append(wish)
-    readers = dict.fromkeys(wishes, 0)
-    for tensor in (x for step in steps for x in step.binding.buffers if x in readers):
-        readers[tensor] += 1
+        wishes[_memory(wish.tensors[0])].append(wish)
+    readers = Counter(_memory(x) for step in steps for x in step.binding.buffers if wishes and _is_array(x))
     result = list(steps)
     for weights, its in wishes.items():
         if len(its) == readers[weights] and len({wish.layout for wish in its}) == 1:
@@ -78,8 +77,24 @@ def _is_array(tensor: Tensor) -> bool:
     return tensor.value is not None and tensor.value.ndim > 0 and tensor.value.size > 0
 
 
+def _value(constant: Tensor) -> Array:
+    return np.asarray(constant.value, numpy_dtype(constant.dtype))
+
+
+def _memory(constant: Tensor) -> Hashable:
+    """The same for constants that only give the same bytes other names or shapes."""
+    value = constant.value
+    assert value is not None
+    dense = value.ndim and value.flags.c_contiguous and value.dtype == numpy_dtype(constant.dtype)
+    return (value.ctypes.data, value.nbytes, constant.dtype) if dense else constant
+
+
+def _distinct(tensors: Iterable[Tensor]) -> dict[Hashable, Array]:
+    return {_memory(x): _value(x) for x in tensors if x.value is not None}
+
+
 def _pack(wish: _Wish) -> list[Tensor]:
-    values = (np.require(np.broadcast_to(x.value, x.shape), numpy_dtype(x.dtype), "C") for x in wish.tensors)  # type: ignore[arg-type]
+    values = (np.require(np.broadcast_to(_value(x), shape_at(x, {})), requirements="C") for x in wish.tensors)
     arrays = wish.packing.pack(*values, *wish.packing.arguments)
     return [Tensor(x.name, it.dtype.name, it.shape, it) for x, it in zip(wish.tensors, arrays, strict=True)]
 
@@ -93,7 +108,7 @@ def _granted(step: Step, wish: _Wish, tensors: Sequence[Tensor]) -> Step:
 
 def constant_bytes(tensors: Iterable[Tensor]) -> int:
     """The size of a file that holds the constants among these."""
-    return sum(_padded(x.value) for x in set(tensors) if x.value is not None)
+    return sum(map(_padded, _distinct(tensors).values()))
 
 
 def _padded(value: Array) -> int:
@@ -102,8 +117,7 @@ def _padded(value: Array) -> int:
 
 def constants_file(plan: Plan) -> Iterator[bytes | memoryview]:
     """The plan's constants, each dense and on a line of its own, in pieces that the CPU's cache can hold."""
-    for x in plan.constants:
-        value = np.asarray(x.value, numpy_dtype(x.dtype))
+    for value in _distinct(plan.constants).values():
         rows = value.reshape(-1) if value.flags.c_contiguous else value
         count = max(1, _CHUNK * len(rows) // max(rows.nbytes, 1))
         for start in range(0, len(rows), count):
@@ -113,15 +127,15 @@ def constants_file(plan: Plan) -> Iterator[bytes | memoryview]:
 
 def with_constants_in(plan: Plan, file: Array) -> Plan:
     """The plan whose constants are views of its `constants_file`."""
-    values = [np.asarray(x.value, numpy_dtype(x.dtype)) for x in plan.constants]
-    offsets = accumulate(map(_padded, values), initial=0)
-    views = (np.ndarray(it.shape, it.dtype, file, offset) for it, offset in zip(values, offsets, strict=False))
+    values = _distinct(plan.constants)
+    offsets = dict(zip(values, accumulate(map(_padded, values.values()), initial=0), strict=False))
+    views = (np.ndarray(_value(x).shape, numpy_dtype(x.dtype), file, offsets[_memory(x)]) for x in plan.constants)
     return plan._replace(constants=tuple(replace(x, value=it) for x, it in zip(plan.constants, views, strict=True)))
 
 
 def with_dense_constants(plan: Plan) -> Plan:
     """Otherwise each frame would hold a copy of those that are strided."""
-    dense = (x if x.value is None or x.value.flags.c_contiguous else replace(x, value=_dense(x.value)) for x in plan.constants)
+    dense = (x if _value(x).flags.c_contiguous else replace(x, value=_dense(_value(x))) for x in plan.constants)
     return plan._replace(constants=tuple(dense))
 
 
