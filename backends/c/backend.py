@@ -21,7 +21,7 @@ from kernelyard.backends.api import (
 )
 from kernelyard.backends.base.errors import SetupError
 from kernelyard.backends.base.process import Limits
-from kernelyard.backends.c import specialise
+from kernelyard.backends.c import narrow, specialise
 from kernelyard.backends.c.isa import BASELINE, Isa, choose
 from kernelyard.backends.c.libraries import RECIPES, RUNTIME, STANDALONE, routine_for
 from kernelyard.backends.c.load import NativeLinker
@@ -65,7 +65,7 @@ class CBackend:
 
     def variant(self, kernel: Kernel, binding: Binding) -> str:
         """Usually none: the runtime chooses tiles and threads, call by call."""
-        return specialise.variant(binding) if self.specialises else ""
+        return specialise.variant(binding) if self.specialises else narrow.variant(kernel, binding, self.isa.lanes)
 
     def source(self, kernel: Kernel) -> str:
         return "" if objection(kernel) else source_file([render(kernel, self._isa_for(kernel))])

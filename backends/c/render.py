@@ -12,6 +12,7 @@ from kernelyard.backends.api import Split
 from kernelyard.backends.c.body import Body, Slot, identity_bits, partial_dtype
 from kernelyard.backends.c.isa import Isa
 from kernelyard.backends.c.libraries import routine_for, routine_number
+from kernelyard.backends.c.narrow import widened
 from kernelyard.backends.c.schedule import ACCESSING, schedule
 from kernelyard.backends.c.specialise import FixedNumbers, fixed_numbers
 from kernelyard.backends.costs import COSTS
@@ -81,8 +82,8 @@ def render(kernel: Kernel, isa: Isa) -> Source:
     functions: dict[str, str] = {}
     first_values: dict[str, int] = {}
     nests, count = [], 0
-    for nest, known in zip(kernel.nests, fixed_numbers(kernel), strict=True):
-        nests += _nest(nest, known, isa, functions)
+    for (nest, turned), known in zip(widened(kernel), fixed_numbers(kernel), strict=True):
+        nests += _nest(nest, turned, known, isa, functions)
         first_values = dict.fromkeys(functions, count) | first_values
         count += len(nest.values)
     table = [f"const ky_kernel {kernel.name} = {{{len(kernel.nests)}, (const ky_nest[]){{", *nests, "}};\n"]
@@ -91,8 +92,8 @@ def render(kernel: Kernel, isa: Isa) -> Source:
     return Source(kernel.name, f"/* {' '.join(kernel.ops) or 'Copy'} */", functions, "\n".join(table), first_values)
 
 
-def _nest(nest: Nest, known: FixedNumbers | None, isa: Isa, functions: dict[str, str]) -> list[str]:
-    plan = schedule(nest)
+def _nest(nest: Nest, turned: int, known: FixedNumbers | None, isa: Isa, functions: dict[str, str]) -> list[str]:
+    plan = schedule(nest, staged=bool(turned))
     slots: dict[Slot, int] = {}
     passes, cost = [], 0
     for sweep in plan.passes:
@@ -123,6 +124,8 @@ def _nest(nest: Nest, known: FixedNumbers | None, isa: Isa, functions: dict[str,
         lines.append(f"     .routine = {routine_number(routine.name):#x}, /* {routine.name} */")
     if "s" in nest.axes:
         lines.append("     .sequential = 1,")
+    if turned:
+        lines.append(f"     .turned = {turned},")
     if slots:
         rows = ", ".join(_slot(nest, slot) for slot in slots)
         lines.append(f"     .slot_count = {len(slots)}, .slots = (const ky_slot[]){{{rows}}},")

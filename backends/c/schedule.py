@@ -37,15 +37,16 @@ class Schedule:
     passes: tuple[Pass, ...]
 
 
-def schedule(nest: Nest) -> Schedule:
+def schedule(nest: Nest, staged: bool = False) -> Schedule:
     """Reductions that do not depend on one another share a pass, and a kept pass then finishes them.
 
-    An output may be the memory of an input, so no store comes before the last load that it could overwrite.
+    An output may be the memory of an input, so no store comes before the last load that it could overwrite. If the
+    outputs are `staged`, they are too dear to park a value in.
     """
     if "s" in nest.axes:
         return _sequential(nest)
     plain = _in_passes(nest, None)
-    if parked := _worth_parking(nest, plain):
+    if not staged and (parked := _worth_parking(nest, plain)):
         thrifty = _in_passes(nest, parked)
         loads = {number for sweep in thrifty.passes if sweep.parked for number in sweep.values}
         read = [nest.accesses[nest.values[number].source] for number in loads if nest.values[number].op == "load"]
@@ -130,6 +131,8 @@ def _levels(nest: Nest) -> tuple[list[int], list[bool]]:
 
 
 def _row_axis(nest: Nest) -> int:
+    if "k" not in nest.axes:
+        return len(nest.axes) - 2
     if "r" in nest.axes:
         return nest.axes.rfind("r" if nest.axes[-1] == "k" else "k")
     if not nest.product:

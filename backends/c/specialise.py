@@ -35,7 +35,7 @@ def variant(binding: Binding) -> str:
 
 def fixed_numbers(kernel: Kernel) -> list[FixedNumbers | None]:
     """For each nest."""
-    if kernel.basic or not kernel.variant:
+    if kernel.basic or not kernel.variant.startswith("["):
         return [None] * len(kernel.nests)
     # A history of 0.1.0 lists each nest's scalars too.
     return [FixedNumbers(*numbers[:2]) if numbers else None for numbers in json.loads(kernel.variant)]

@@ -2,20 +2,29 @@
  *
  * The last few axes are taken as one long row. An operand that is not dense over them is staged through a table of
  * offsets, and one that repeats, such as a scale for each colour, only once. */
+#include "permutes.h"
 #include "runtime.h"
 
 enum {
     ROW_POINTS = 1024,
-    FEWEST_POINTS = 4 * ROW_POINTS, /* that pay for the tables */
+    FEWEST_POINTS = 2 * ROW_POINTS, /* that pay for the tables */
     ROW_CYCLES = 4,                 /* what a body spends on each row, beside its work */
+    WIDEST_SPAN = 4 * KY_LANES,     /* of a vector's elements, for it to be picked out of whole vectors */
 };
+
+/* Where each point of a row is. For each whole vector of them, also its lowest offset, the elements from there to its
+ * highest, and each lane's place among those. */
+typedef struct {
+    ky_int32 places[ROW_POINTS / KY_LANES];
+    int64_t offsets[ROW_POINTS], lowest[ROW_POINTS / KY_LANES], spans[ROW_POINTS / KY_LANES];
+} row_table;
 
 typedef struct {
     const ky_call *call;
     grid tiles;
     int first; /* a row is some of this axis, and all of those after it */
     int64_t inner;
-    int64_t *offsets[KY_MAX_OPERANDS]; /* null for an operand that is used in place */
+    row_table *tables[KY_MAX_OPERANDS]; /* null for an operand that is used in place */
     char *staging;
 } narrow_job;
 
@@ -36,35 +45,67 @@ static int is_dense_from(const ky_call *call, const ky_operand *operand, int fir
     return 1;
 }
 
-/* Staging takes about a cycle for each element. */
+static int is_picked(const ky_operand *operand) {
+    return operand->role == KY_READ && operand->size <= KY_WIDEST_PERMUTED;
+}
+
+/* Staging takes about a cycle for each element, or a quarter of that where neighbours are picked from one vector. If
+ * only transposed operands are not dense, a plain map joins its rows too. */
 static int is_narrow(const ky_call *call) {
     const int last = call->nest->rank - 1;
     if (!last || call->sizes[last] >= KY_LANES) return 0;
-    int64_t points = 1, restaged = 0;
+    int64_t points = 1, quarters = 0, repeats = 0;
     for (int axis = 0; axis <= last; axis++) points *= call->sizes[axis];
     const int first = points < FEWEST_POINTS ? last : first_of_row(call);
     if (first >= last) return 0;
     const ky_pass *pass = call->nest->passes;
-    for (const ky_operand *operand = pass->operands; operand < pass->operands + pass->count; operand++)
-        restaged += ky_strides(call, operand)[first] && !is_dense_from(call, operand, first);
-    return restaged * call->sizes[last] < call->nest->cost * KY_LANES / 16 + ROW_CYCLES;
+    for (const ky_operand *operand = pass->operands; operand < pass->operands + pass->count; operand++) {
+        const int64_t *strides = ky_strides(call, operand);
+        if (operand->role == KY_AS_IS || is_dense_from(call, operand, first)) continue;
+        const int close = strides[last] == 0 || strides[last] == 1;
+        repeats += close || strides[last - 1] != 1;
+        quarters += !strides[first] ? 0 : close && is_picked(operand) ? 1 : 4;
+    }
+    if (quarters && !repeats && call->sizes[last - 1] >= KY_LANES && KY_WIDEST_PERMUTED) return 0;
+    return quarters * call->sizes[last] / 4 < call->nest->cost * KY_LANES / 16 + ROW_CYCLES;
 }
 
-KY_INLINE void move_sized(char *dense, char *home, const int64_t *offsets, int64_t count, int out, const int size) {
-    if (out)
+KY_INLINE ky_int32 pick(const char *from, ky_int32 places, int span, const int size) {
+    if (span <= KY_LANES) return ky_permute(ky_load_lanes(from, span, size), places);
+    ky_int32 picked = ky_permute(ky_whole_lanes(from, size), places);
+    for (int next = KY_LANES; next < span; next += KY_LANES) {
+        const int first = ky_min(next, span - KY_LANES);
+        const ky_int32 lanes = places - first;
+        picked = ky_select_int32(lanes >= 0, ky_permute(ky_whole_lanes(from + first * size, size), lanes), picked);
+    }
+    return picked;
+}
+
+KY_INLINE void move_sized(char *dense, char *home, const row_table *table, int64_t count, int out, const int size) {
+    const int64_t *offsets = table->offsets;
+    if (out) {
         for (int64_t k = 0; k < count; k++) __builtin_memcpy(home + offsets[k], dense + k * size, size);
-    else
+        return;
+    }
+    for (int64_t k = 0, vector = 0; k < count; vector++) {
+        const int64_t end = k + KY_LANES;
+        if (size <= KY_WIDEST_PERMUTED && end <= count && table->spans[vector] <= WIDEST_SPAN) {
+            const ky_int32 v = pick(home + table->lowest[vector], table->places[vector], table->spans[vector], size);
+            ky_store_lanes(dense + k * size, v, size), k = end;
+            continue;
+        }
 #pragma GCC unroll 4
-        for (int64_t k = 0; k < count; k++) __builtin_memcpy(dense + k * size, home + offsets[k], size);
+        for (; k < ky_min(end, count); k++) __builtin_memcpy(dense + k * size, home + offsets[k], size);
+    }
 }
 
-static void move(const ky_operand *operand, char *dense, char *home, const int64_t *offsets, int64_t count) {
+static void move(const ky_operand *operand, char *dense, char *home, const row_table *table, int64_t count) {
     const int out = operand->role == KY_WRITE;
     switch (operand->size) {
-    case 1: return move_sized(dense, home, offsets, count, out, 1);
-    case 2: return move_sized(dense, home, offsets, count, out, 2);
-    case 4: return move_sized(dense, home, offsets, count, out, 4);
-    default: return move_sized(dense, home, offsets, count, out, 8);
+    case 1: return move_sized(dense, home, table, count, out, 1);
+    case 2: return move_sized(dense, home, table, count, out, 2);
+    case 4: return move_sized(dense, home, table, count, out, 4);
+    default: return move_sized(dense, home, table, count, out, 8);
     }
 }
 
@@ -83,28 +124,47 @@ static void map_rows(const void *context, int64_t begin, int64_t end, int thread
         for (int k = 0; k < pass->count; k++) {
             const ky_operand *operand = &pass->operands[k];
             tile.operands[k] = locate(call, pass, operand, &view);
-            if (!job->offsets[k]) continue;
+            if (!job->tables[k]) continue;
             char *home = tile.operands[k].at, *dense = staging + k * 8L * ROW_POINTS;
             if (operand->role == KY_READ && (home != homes[k] || tile.columns > before))
-                move(operand, dense, home, job->offsets[k], tile.columns);
+                move(operand, dense, home, job->tables[k], tile.columns);
             homes[k] = home, tile.operands[k].at = dense;
         }
         pass->body(&tile);
         for (int k = 0; k < pass->count; k++)
-            if (job->offsets[k] && pass->operands[k].role == KY_WRITE)
-                move(&pass->operands[k], tile.operands[k].at, homes[k], job->offsets[k], tile.columns);
+            if (job->tables[k] && pass->operands[k].role == KY_WRITE)
+                move(&pass->operands[k], tile.operands[k].at, homes[k], job->tables[k], tile.columns);
     }
 }
 
-static void tabulate(const narrow_job *job, const ky_operand *operand, int64_t *offsets) {
+static void tabulate(const narrow_job *job, const ky_operand *operand, row_table *table) {
     const ky_call *call = job->call;
+    int64_t *offsets = table->offsets, count = 1;
     offsets[0] = 0;
-    for (int64_t axis = call->nest->rank - 1, count = 1; axis >= job->first; axis--) {
+    for (int64_t axis = call->nest->rank - 1; axis >= job->first; axis--) {
         const int64_t step = ky_strides(call, operand)[axis] * operand->size;
         const int64_t all = count * (axis == job->first ? job->tiles.steps[axis] : call->sizes[axis]);
         for (int64_t k = count; k < all; k++) offsets[k] = offsets[k - count] + step;
         count = all;
     }
+    const int shift = __builtin_ctz(operand->size);
+    for (int vector = 0; is_picked(operand) && vector < count / KY_LANES; vector++, offsets += KY_LANES) {
+        int64_t lowest = offsets[0], highest = lowest;
+        KY_FOR_LANES lowest = ky_min(lowest, offsets[lane]), highest = ky_max(highest, offsets[lane]);
+        KY_FOR_LANES table->places[vector][lane] = (offsets[lane] - lowest) >> shift;
+        table->lowest[vector] = lowest, table->spans[vector] = ((highest - lowest) >> shift) + 1;
+    }
+}
+
+/* A nest's numbers, in the order of the axes that it was compiled for. */
+static const int64_t *turn(const ky_nest *nest, const int64_t *numbers, int64_t *room) {
+    memcpy(room, numbers, nest->words * sizeof *room);
+    for (int list = 0; list <= nest->accesses; list++) {
+        const int last = nest->rank - 1 + list * (nest->rank + 1);
+        for (int at = last - nest->turned; at < last; at++) room[at] = numbers[at + 1];
+        room[last] = numbers[last - nest->turned];
+    }
+    return room;
 }
 
 static int map_narrow(const ky_call *call) {
@@ -115,12 +175,12 @@ static int map_narrow(const ky_call *call) {
     const int64_t most = ROW_POINTS / job.inner;
     cover(&job.tiles, call, job.first, even_step(call->sizes[job.first], most > 16 ? most / 16 * 16 : most));
 
-    int64_t *tables = (int64_t *)workspace((1 + call->threads) * pass->count * 8L * ROW_POINTS);
+    row_table *tables = (row_table *)workspace(pass->count * (sizeof *tables + call->threads * 8L * ROW_POINTS));
     if (!tables) return 0;
-    job.staging = (char *)(tables + pass->count * ROW_POINTS);
+    job.staging = (char *)(tables + pass->count);
     for (int k = 0; k < pass->count; k++)
         if (pass->operands[k].role != KY_AS_IS && !is_dense_from(call, &pass->operands[k], job.first))
-            tabulate(&job, &pass->operands[k], job.offsets[k] = tables + k * ROW_POINTS);
+            tabulate(&job, &pass->operands[k], job.tables[k] = tables + k);
     parallel(map_rows, &job, job.tiles.count, cycles_of(call), call->threads);
     return 1;
 }

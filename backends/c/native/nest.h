@@ -101,6 +101,7 @@ typedef struct {
     const ky_pass *passes;
     const ky_slot *slots;
     const ky_product *product;
+    int turned; /* the last axis comes so many places earlier in the numbers, whose own last axis is short */
     uint32_t routine; /* the number of the library that runs it, or 0 for the runtime */
 } ky_nest;
 

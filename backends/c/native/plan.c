@@ -26,8 +26,10 @@ static int launch(const ky_plan *plan, const ky_instruction *it, const int64_t *
                   int threads) {
     const ky_nest *nest = it->launch.kernel->nests;
     for (const ky_nest *end = nest + it->launch.kernel->count; nest < end; numbers += nest++->words) {
-        const int64_t *placements = numbers + nest->rank, *scalars = placements + nest->accesses * (nest->rank + 1);
-        ky_call call = {nest, numbers, placements, scalars, plan->words + it->launch.slots, slots, 0, threads};
+        int64_t room[nest->turned ? nest->words : 1];
+        const int64_t *sizes = nest->turned ? turn(nest, numbers, room) : numbers;
+        const int64_t *placements = sizes + nest->rank, *scalars = placements + nest->accesses * (nest->rank + 1);
+        ky_call call = {nest, sizes, placements, scalars, plan->words + it->launch.slots, slots, 0, threads};
         call.staging = staging_bytes(&call), call.streaming = streaming_pass(&call);
         const int done = nest->routine      ? routine(plan, nest->routine)(&call, &services)
                          : nest->reduced    ? reduce(&call)

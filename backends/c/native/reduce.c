@@ -10,6 +10,7 @@ enum {
     WIDEST_BLOCK = 1024,
     SEQUENTIAL_BLOCK = 64, /* narrow, since blocks are then all that threads can share */
     TALLEST_BLOCK = 256,
+    TURNED_POINTS = 2048, /* in a tile that has all of a short axis, and is staged within the first cache */
     ENOUGH_BLOCKS = 16,
     MOST_PIECES = 128,
     PIECE_POINTS = 16384,
@@ -18,7 +19,7 @@ enum {
 typedef struct {
     const ky_call *call;
     grid blocks, tiles;        /* over the kept axes, and over the reduced ones */
-    int kept_axis, along_rows; /* the last kept axis, and whether it is a tile's rows */
+    int kept_axis, along_rows; /* the last kept axis, and whether a tile's columns are reduced */
     int64_t parts, slot_bytes, part_bytes;
     char *staging, *slots;
     const ky_pass *pass; /* the one that is running, when there are parts */
@@ -50,7 +51,7 @@ static void run_pass(const reduce_job *job, const ky_pass *pass, window *view, c
     const int64_t begin = job->tiles.count * part / job->parts, end = job->tiles.count * (part + 1) / job->parts;
     seek(&job->tiles, call, begin, view->at);
     for (int64_t tile = begin; tile < end; tile++, advance(&job->tiles, call, view->at)) {
-        view->rows = job->along_rows ? kept : extent(&job->tiles, call, view->at, view->row_axis);
+        view->rows = has_kept_rows(call->nest) ? kept : extent(&job->tiles, call, view->at, view->row_axis);
         view->columns = job->along_rows ? extent(&job->tiles, call, view->at, view->column_axis) : kept;
         run_tile(call, pass, view);
     }
@@ -88,7 +89,8 @@ static void reduce_pieces(const void *context, int64_t begin, int64_t end, int t
 }
 
 static int last_kept_axis(const ky_nest *nest) {
-    return nest->reduced >> (nest->rank - 1) & 1 ? nest->row_axis : nest->rank - 1;
+    if (!(nest->reduced >> (nest->rank - 1) & 1)) return nest->rank - 1;
+    return has_kept_rows(nest) ? nest->row_axis : KY_NO_AXIS;
 }
 
 static int reduce(const ky_call *call) {
@@ -96,7 +98,9 @@ static int reduce(const ky_call *call) {
     const int column_axis = nest->rank - 1;
     reduce_job job;
     job.call = call, job.kept_axis = last_kept_axis(nest), job.along_rows = job.kept_axis != column_axis;
-    const int64_t widest = job.along_rows ? LANE_TERMS * KY_LANES : nest->sequential ? SEQUENTIAL_BLOCK : WIDEST_BLOCK;
+    int64_t widest = job.along_rows ? LANE_TERMS * KY_LANES : nest->sequential ? SEQUENTIAL_BLOCK : WIDEST_BLOCK;
+    if (nest->turned) widest = TURNED_POINTS / ky_min(ky_max(length(call, nest->row_axis), 1), 16) / 16 * 16;
+    widest = ky_min(widest, LANE_TERMS * KY_LANES);
     const int64_t width = even_step(call->sizes[column_axis], widest);
     const int64_t height = even_step(length(call, nest->row_axis), ky_min(KY_TILE / width, TALLEST_BLOCK));
     job.blocks.rank = job.tiles.rank = 0, job.blocks.count = job.tiles.count = 1;

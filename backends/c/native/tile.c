@@ -15,13 +15,17 @@ static int needs_staging(const ky_call *call, const ky_operand *operand, int col
     return operand->role <= KY_WRITE && column_axis != KY_NO_AXIS && ky_strides(call, operand)[column_axis] != 1;
 }
 
+static int has_kept_rows(const ky_nest *nest) {
+    return nest->row_axis != KY_NO_AXIS && !(nest->reduced >> nest->row_axis & 1);
+}
+
 static ky_cursor locate(const ky_call *call, const ky_pass *pass, const ky_operand *operand, const window *view) {
     const int size = operand->size;
     if (operand->role == KY_PRODUCT) return view->product;
     if (operand->role >= KY_SLOT) {
         const int64_t part = operand->role == KY_PARTIAL ? view->part : 0;
         char *at = view->slots + part * view->part_bytes + operand->index * view->slot_bytes;
-        return (ky_cursor){at, pass->kept ? view->part_bytes : size, size};
+        return (ky_cursor){at, pass->kept ? view->part_bytes : has_kept_rows(call->nest) ? size : 0, size};
     }
     const int64_t *strides = ky_strides(call, operand);
     int64_t offset = strides[-1];
