@@ -150,6 +150,10 @@ class Device:
     def __exit__(self, *_: object) -> None:
         self.driver.api.cuCtxPopCurrent()
 
+    def attribute(self, name: str) -> int:
+        which = getattr(self.driver.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(self.driver("cuDeviceGetAttribute", which, self._handle))
+
     def function(self, binary: Binary) -> Any:
         """Each image is loaded once, and stays."""
         if binary.image not in self._functions:

@@ -15,6 +15,7 @@ CUDA = Family(
     bundling=bundling,
     on_host=lambda architecture: architecture == INTERPRETER,
     device_array=GpuArray,
+    profiler="kernelyard.backends.triton.profiler:GpuProfiler",
     for_device=for_capability,
     probes=(
         Probe("triton", lambda *_: toolchain.identity(), "missing", _NO_TRITON),

@@ -34,10 +34,20 @@ class KernelWork:
         return node
 
 
+class EventWork:
+    """Records an event, for the profiler."""
+
+    def __init__(self, event: Any) -> None:
+        self.event = event
+
+    def queue(self, driver: Driver, stream: Any) -> None:
+        driver("cuEventRecord", self.event, stream)
+
+
 class LaunchGraph:
     """A CUDA graph in which each launch waits for the one before."""
 
-    def __init__(self, device: Device, works: Sequence[KernelWork]) -> None:
+    def __init__(self, device: Device, works: Sequence[KernelWork | EventWork]) -> None:
         self._driver = driver = device.driver
         # An instance's nodes are named by those of the graph that it was made from, so that is kept too.
         graph = driver("cuGraphCreate", 0)
@@ -45,6 +55,9 @@ class LaunchGraph:
         self._nodes: dict[KernelWork, tuple[Any, Any]] = {}
         after: list[Any] = []
         for work in works:
+            if isinstance(work, EventWork):
+                after = [driver("cuGraphAddEventRecordNode", graph, after, len(after), work.event)]
+                continue
             parameters = work.as_node(driver)
             after = [driver("cuGraphAddKernelNode", graph, after, len(after), parameters)]
             self._nodes[work] = after[0], parameters

@@ -7,7 +7,7 @@ import mmap
 import os
 import subprocess
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -88,7 +88,13 @@ def borrowed() -> Iterator[Interpreter]:
     idle.append(interpreter)
 
 
-def interpret(calls: Calls, arguments: tuple[Any, ...]) -> tuple[Array, ...] | None:
+def _run_all(interpreter: Interpreter, calls: Calls, addresses: Sequence[int]) -> None:
+    interpreter.run([(call.binary, call.programs, call.words(addresses)) for call in calls.launches])
+
+
+def interpret(
+    calls: Calls, arguments: tuple[Any, ...], run: Callable[[Interpreter, Calls, Sequence[int]], None] = _run_all
+) -> tuple[Array, ...] | None:
     """Run a plan, as an `Executable` does."""
     frame = calls.frame
     if len(arguments) != len(frame.inputs) or not accepts_host_arrays(frame, dict(enumerate(arguments))):
@@ -107,7 +113,7 @@ def interpret(calls: Calls, arguments: tuple[Any, ...]) -> tuple[Array, ...] | N
 
         for slot, array in (*enumerate(arguments), *enumerate(frame.constants, len(arguments) + len(outputs))):
             view(slot, array)[...] = array
-        interpreter.run([(call.binary, call.programs, call.words(addresses)) for call in calls.launches])
+        run(interpreter, calls, addresses)
         for to, source, size in calls.copies:
             memory[addresses[to] :][:size] = memory[addresses[source] :][:size]
         for slot, array in enumerate((*arguments, *outputs)):

@@ -12,7 +12,7 @@ from kernelyard.backends.triton.callers import Caller, TorchCaller, caller_of, l
 from kernelyard.backends.triton.calls import Calls, accepts_host_arrays, padded
 from kernelyard.backends.triton.dlpack import View, ordinal_of
 from kernelyard.backends.triton.flags import checked
-from kernelyard.backends.triton.submit import Submitter
+from kernelyard.backends.triton.submit import MakeReplay, Submitter
 from kernelyard.backends.triton.targets import Target
 
 
@@ -22,8 +22,8 @@ class Launcher:
     It waits for the GPU unless every array is of one library whose stream it knows.
     """
 
-    def __init__(self, calls: Calls, target: Target) -> None:
-        self.submitter, self._frame, self._checks = Submitter(calls, target), calls.frame, calls.checks
+    def __init__(self, calls: Calls, target: Target, alone: MakeReplay | None = None) -> None:
+        self.submitter, self._frame, self._checks = Submitter(calls, target, alone), calls.frame, calls.checks
 
     def __call__(self, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
         if len(arguments) != len(self._frame.inputs):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from kernelyard.backends.triton.calls import Calls
 from kernelyard.backends.triton.driver import Device
-from kernelyard.backends.triton.graphs import KernelWork, LaunchGraph
+from kernelyard.backends.triton.graphs import EventWork, KernelWork, LaunchGraph
 from kernelyard.backends.triton.parameters import SCRATCH, Address
 
 # Fewer launches than this are queued as fast one by one.
@@ -24,7 +24,7 @@ class Replay:
         arrays = len(frame.inputs) + len(frame.results)
         self._bases = [0] * (arrays + 1)
         self._uses: list[list[tuple[KernelWork, int, int]]] = [[] for _ in self._bases]
-        self._works = []
+        self._works: list[KernelWork | EventWork] = []
         start = calls.addresses([*self._bases[:-1], *self.constants], 0)
         for call in calls.launches:
             self._works.append(work := KernelWork(device.function(call.binary), call, start))

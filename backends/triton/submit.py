@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from kernelyard.backends.base.errors import SetupError, UsageError
@@ -16,15 +16,17 @@ from kernelyard.backends.triton.replay import Replay
 from kernelyard.backends.triton.spread import Spread
 from kernelyard.backends.triton.targets import Target
 
+MakeReplay = Callable[[Calls, Device], Replay]
+
 
 class Submitter:
     """It touches the driver only when it is first used, so that a build needs no GPU.
 
-    `sizes` has the bytes of each input and output.
+    `sizes` has the bytes of each input and output. `alone` is for the profiler: it runs the plan on one GPU.
     """
 
-    def __init__(self, calls: Calls, target: Target) -> None:
-        self._calls, self._frame, self._target = calls, calls.frame, target
+    def __init__(self, calls: Calls, target: Target, alone: MakeReplay | None = None) -> None:
+        self._calls, self._frame, self._target, self._alone = calls, calls.frame, target, alone
         slots = (*self._frame.inputs, *self._frame.results)
         self.sizes = [it.nbytes if isinstance(it, ArrayType) else 0 for it in slots]
         self._filled = [slot for slot, size in enumerate(self.sizes) if size]
@@ -100,9 +102,9 @@ class Submitter:
                 if not self._target.runs_on(device.capability):
                     own = f"cuda:{device.capability}"
                     raise SetupError(f"the program was built for {self._target}, but GPU {ordinal} needs {own}")
-                gpus = [device, *self._others(ordinal)]
+                gpus = [device] if self._alone else [device, *self._others(ordinal)]
                 with device:
-                    replay = Spread(self._calls, gpus) if gpus[1:] else Replay(self._calls, device)
+                    replay = Spread(self._calls, gpus) if gpus[1:] else (self._alone or Replay)(self._calls, device)
                 self._ready[ordinal] = device, replay
             return self._ready[ordinal]
 

@@ -29,6 +29,7 @@ from kernelyard.orchestrator.frontends.inputs import is_bundle
 from kernelyard.orchestrator.runtime.bundle.read import read_bundle
 from kernelyard.orchestrator.runtime.program import Program
 from kernelyard.orchestrator.runtime.signature import TensorInfo
+from kernelyard.orchestrator.telemetry.stored_profiles import write_trace
 
 _UNREADABLE = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 # The options that would change what runs, or write a file.
@@ -80,9 +81,15 @@ def run(
             real = writable(output)
         if real in [Path(os.path.realpath(it)) for it in (model, inputs) if it]:
             raise UsageError(f"the results would replace {output}, which they are computed from; name another file")
+    if (
+        profiled
+        and options.trace
+        and os.path.realpath(options.trace) in map(os.path.realpath, filter(None, (model, inputs, output)))
+    ):
+        raise UsageError(f"the trace would replace {options.trace}; name another file")
     arrays = _read_arrays(inputs) if inputs else {}
     start = time.perf_counter()
-    chosen = _choose(model, _programs(model, target, options), program)
+    chosen = _choose(model, _programs(model, target, options, profiled), program)
     plan, ready = chosen.plan, time.perf_counter() - start
     given = _given(chosen.inputs, arrays, inputs, whole=bool(inputs) and not random)
     arguments = _completed(chosen.inputs, given, dim or (), seed or 0)
@@ -102,7 +109,10 @@ def run(
     times = [_timed(chosen, arguments) for _ in range(repeat)] or [first]
     seconds = {"ready": ready, "first": first, "best": min(times), "median": statistics.median(times)}
     target = chosen.module.labels.get("target")
-    found = profile(chosen, arguments, repeat=max(repeat, 1)) if profiled else None
+    kept = None if options.read_only else options.cache_dir
+    found = profile(chosen, arguments, repeat=max(repeat, 1), cache_dir=kept) if profiled else None
+    if found and options.trace:
+        write_trace(options.trace, found, after_build=not is_bundle(model))
     if as_json:
         described = [{"name": key, "dtype": x.dtype.name, "shape": x.shape} for key, x in results.items()]
         document: dict[str, object] = {"target": target, "outputs": described, "repeat": repeat, "seconds": seconds}
@@ -124,9 +134,10 @@ def _timed(program: Program, arguments: Sequence[Array]) -> float:
     return time.perf_counter() - start
 
 
-def _programs(model: Path, target: str | None, options: Options) -> Sequence[Program]:
+def _programs(model: Path, target: str | None, options: Options, profiled: bool) -> Sequence[Program]:
     if is_bundle(model):
-        if idle := [name for name in _FOR_BUILDS if getattr(options, name) != getattr(Options, name)]:
+        stated = [name for name in _FOR_BUILDS if getattr(options, name) != getattr(Options, name)]
+        if idle := [name for name in stated if not (profiled and name == "trace")]:
             flags = ", ".join(f"--{name.replace('_', '-')}" for name in idle)
             say(f"warning: {model} is already built, so these have no effect: {flags}; give them to `kernelyard build`")
         with Snapshots(options.disk) as snapshots:

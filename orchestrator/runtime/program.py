@@ -55,6 +55,10 @@ class Lowered(NamedTuple):
     steps: Sequence[Step]
 
 
+STAND_INS: list[Callable[[Program], Program]] = []
+"""While the profiler runs: what gives the program that `torch.compile` is to call in another's place."""
+
+
 class Program:
     """Takes its inputs by position or name, and returns a tuple of new arrays.
 

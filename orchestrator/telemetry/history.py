@@ -11,7 +11,7 @@ from xxhash import xxh3_128_hexdigest
 from kernelyard.cache.store import METADATA, Metadata
 from kernelyard.orchestrator.telemetry.counters import read_counters, write_counters
 
-BUILDS, ROSTERS = f"{METADATA}build/", f"{METADATA}roster/"
+BUILDS, ROSTERS, PROFILES = f"{METADATA}build/", f"{METADATA}roster/", f"{METADATA}profile/"
 MOST_BUILDS = 1000
 
 _VERSION = b"1\n"

@@ -34,6 +34,7 @@ class KernelRun(NamedTuple):
 
     kernel: int
     device: int | None
+    nodes: list[str]
     start: float
     seconds: float
 
@@ -42,6 +43,7 @@ class KernelRun(NamedTuple):
 class Profile:
     """`kernels` has the slowest first. Print it for a table."""
 
+    name: str
     target: str
     threads: int | None
     seconds: float

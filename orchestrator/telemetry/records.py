@@ -10,7 +10,8 @@ from pydantic import Field, NonNegativeInt, TypeAdapter
 
 from kernelyard.cache.store import METADATA, Metadata
 from kernelyard.orchestrator.telemetry import history
-from kernelyard.orchestrator.telemetry.history import BUILDS, ROSTERS
+from kernelyard.orchestrator.telemetry.history import BUILDS, PROFILES, ROSTERS
+from kernelyard.orchestrator.telemetry.profiles import Profile
 from kernelyard.orchestrator.telemetry.summary import Resplit
 
 T = TypeVar("T")
@@ -88,6 +89,16 @@ class Retired:
     uses: list[Use] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class KeptProfile:
+    """The profile has only the slowest of so many `kernels`, which took `seconds` together."""
+
+    time: Moment
+    profile: Profile
+    kernels: NonNegativeInt
+    seconds: Amount
+
+
 _BUILD, _ROSTER, _TABLE, _FORMS = map(TypeAdapter[Any], (Build, Roster, Retired, dict[str, str]))
 
 
@@ -99,6 +110,7 @@ class History:
         self.builds: list[Build] = []
         self._rosters: dict[str, Roster] = {}
         self._forms: list[bytes] = []
+        self._profiles = [body for address, body in sorted(rows.items()) if address.startswith(PROFILES)]
         for address, body in sorted(rows.items()):
             text, _, forms = body.partition(b"\n")
             if address.startswith(BUILDS) and (build := _parsed(_BUILD, text)):
@@ -106,6 +118,11 @@ class History:
                 self._forms.append(forms)
             elif address.startswith(ROSTERS) and (roster := _parsed(_ROSTER, text)):
                 self._rosters[address] = roster
+
+    @property
+    def profiles(self) -> list[KeptProfile]:
+        """The latest last."""
+        return [it for row in self._profiles if (it := _parsed(TypeAdapter(KeptProfile), _inflated(row)))]
 
     def roster(self, build: Build) -> Roster:
         """A build's roster; an empty one if it is damaged."""
@@ -137,14 +154,14 @@ class History:
 
 def fetch(metadata: Metadata) -> dict[str, bytes]:
     """The history's rows, to be decoded once the cache is unlocked."""
-    addresses = [*metadata.addresses(BUILDS), *metadata.addresses(ROSTERS), _RETIRED]
+    addresses = [*metadata.addresses(BUILDS), *metadata.addresses(ROSTERS), *metadata.addresses(PROFILES), _RETIRED]
     return {address: history.get(metadata, address) for address in addresses}
 
 
 def trim(metadata: Metadata, cache_size: int) -> None:
     """Drop the oldest builds, and add their uses to a table of the most recently used kernels. The last build stays."""
     rows, budget = fetch(metadata), history.budget(cache_size)
-    total, kept = 0, {_RETIRED}
+    total, kept = 0, {_RETIRED, *(it for it in rows if it.startswith(PROFILES))}
     for count, address in enumerate(sorted((it for it in rows if it.startswith(BUILDS)), reverse=True)):
         build = _parsed(_BUILD, rows[address].partition(b"\n")[0])
         added = {address, build.roster if build else address} - kept
@@ -164,7 +181,7 @@ def trim(metadata: Metadata, cache_size: int) -> None:
 
 
 def zero(metadata: Metadata, rows: Mapping[str, bytes]) -> None:
-    """Drop every build. The kernels' forms stay, since no hit would bring them back."""
+    """Drop every build and profile. The kernels' forms stay, since no hit would bring them back."""
     uses = [replace(use, hits=0, misses=0, reason="") for use in History(rows).uses(with_forms=True)]
     _keep(metadata, 0.0, uses, _ROW_BYTES * MOST_KERNELS * 4)
     for address in rows.keys() - {_RETIRED}:

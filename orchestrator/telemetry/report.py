@@ -19,6 +19,7 @@ from kernelyard.backends.api import find_backend
 from kernelyard.backends.base.errors import UsageError
 from kernelyard.backends.loops.kernel import Kernel
 from kernelyard.orchestrator.telemetry import formatting
+from kernelyard.orchestrator.telemetry.profiles import milliseconds
 from kernelyard.orchestrator.telemetry.records import MOST_KERNELS, Build, History, Use
 from kernelyard.orchestrator.telemetry.statistics import Snapshot, build_stats, read_snapshot, summarise
 from kernelyard.orchestrator.telemetry.summary import Resplit
@@ -86,11 +87,16 @@ def _rendered(snapshot: Snapshot, since: float | None) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"duration": formatting.duration, "size": formatting.size, "number": "{:,}".format}
+    environment.filters |= {
+        "milliseconds": milliseconds,
+        "moment": lambda it: f"{datetime.fromtimestamp(it):%Y-%m-%d %H:%M}",
+    }
     return environment.get_template("report.html").render(
         stats=stats,
         data=data,
         made=f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
         since=since is not None and f"{datetime.fromtimestamp(since):%Y-%m-%d %H:%M}",
+        profiles=[it for it in reversed(history.profiles) if it.time >= (since or 0)],
         last=builds[-1] if builds else None,
         divided=[it for it in divided if it.branches],
         more_divided=sum(not it.branches for it in divided),

@@ -25,6 +25,11 @@ _VERSION = 1
 _OPENING = b'{"traceEvents"'
 
 
+def trace_document(events: list[Event], key: Mapping[str, str], summary: object) -> dict[str, Any]:
+    about = {"version": _VERSION, "key": key, "summary": summary}
+    return {"traceEvents": events, "displayTimeUnit": "ms", "otherData": about}
+
+
 class Trace:
     """Checks at once that the file can be written, and leaves it as it is until `write`."""
 
@@ -58,11 +63,8 @@ class Trace:
             *self._compiled(),
             *self._splits(),
         ]
-        document = {
-            "traceEvents": [*self._names(), *sorted(events, key=lambda it: (it["ts"], -it.get("dur", 0)))],
-            "displayTimeUnit": "ms",
-            "otherData": {"version": _VERSION, "key": key, "summary": summary},
-        }
+        events.sort(key=lambda it: (it["ts"], -it.get("dur", 0)))
+        document = trace_document([*self._names(), *events], key, summary)
         with self._writing():
             if self._is_an_input() and self._holds_something_else():
                 raise OSError("it is one of the inputs")

@@ -16,7 +16,7 @@ from kernelyard.backends.ir.sizes import resolve
 from kernelyard.orchestrator.frontends.pytorch.lowerings.table import DTYPES
 from kernelyard.orchestrator.frontends.pytorch.lowerings.writer import Check
 from kernelyard.orchestrator.frontends.pytorch.metadata import Layout
-from kernelyard.orchestrator.runtime.program import Program
+from kernelyard.orchestrator.runtime.program import STAND_INS, Program
 
 MOST_SHAPES = 256
 _FLAG = Layout(torch.int32, (), (), ())
@@ -53,6 +53,7 @@ class _Sized:
             for it in layouts
         ]
         shapes = (*(it.shape for it in self.sizes), *(it.stored for it in self.places))
+        self.program = program
         self.execute: Any = program.executable(shapes)
         self.latest: tuple[list[int], list[Any]] = ([-1] * len(layouts), [None] * len(layouts))
         """The last call's addresses, and the arrays at them. Each serves only a tensor at the same address."""
@@ -80,20 +81,20 @@ class Launcher:
         self._errors = [(check.error, check.message) for check in checks]
         layouts = [*reads, *writes, *[_FLAG] * bool(checks)]
         self._sized = lru_cache(MOST_SHAPES)(
-            lambda *sizes: _Sized(program, layouts, dict(zip(symbols, sizes, strict=True)))
+            lambda its, *sizes: _Sized(its, layouts, dict(zip(symbols, sizes, strict=True)))
         )
         self._run = self._on_host if device.type == "cpu" else self._on_device
 
     def accepts(self, sizes: Sequence[int]) -> bool:
         """False for sizes past a program's limits, which an integer argument can reach."""
         try:
-            self._sized(*sizes)
+            self._sized(self._program, *sizes)
         except (KernelyardError, ValueError, OverflowError):
             return False
         return True
 
     def __call__(self, sizes: Sequence[int], given: Sequence[Any]) -> list[torch.Tensor]:
-        sized, device = self._sized(*sizes), self._device
+        sized, device = self._sized(STAND_INS[-1](self._program) if STAND_INS else self._program, *sizes), self._device
         tensors, places = list(given), sized.places
         for number in self._unguarded:
             tensors[number] = _conformed(tensors[number], places[number], device)
@@ -112,7 +113,7 @@ class Launcher:
             ]
             sized.latest = addresses, arrays
         if sized.execute((*sized.sizes, *arrays)) is None:  # they overlap
-            self._program(*sized.sizes, *arrays)
+            sized.program(*sized.sizes, *arrays)
         if self._errors and (failed := int(arrays[-1])):
             error, message = self._errors[failed - 1]
             raise error(message)

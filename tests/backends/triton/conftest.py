@@ -23,7 +23,7 @@ SHIM = """
 void *(*find)(const char *);
 int cuGetProcAddress_v2(const char *name, void **function) { *function = find(name); return 0; }
 """
-NO_DEVICE, CONTEXT, POOL, MEMORY = 100, 200, 300, 2**24
+NO_DEVICE, NOT_READY, CONTEXT, POOL, MEMORY = 100, 600, 200, 300, 2**25
 
 
 def put(address, value, kind=c_uint64):
@@ -34,7 +34,7 @@ class FakeCuda:
     """A stream does its work only when it is synchronised, so a missing wait gives a wrong result.
 
     A GPU's context and pool are CONTEXT and POOL plus its ordinal, and its kernels may touch only its own memory.
-    A parameter is 64 bits wide unless its annotation says otherwise.
+    A parameter is 64 bits wide unless its annotation says otherwise. Each kernel and copy takes a millisecond.
     """
 
     def __init__(self, interpreter):
@@ -46,6 +46,7 @@ class FakeCuda:
         self.queues, self.captures = defaultdict(list), {}
         self.gpus, self.linked, self.peers, self.launched = 1, True, set(), []
         self.owners, self.homes, self.records, self.version = {}, {}, {}, 13000
+        self.clock = 0
 
     @property
     def gpu(self):
@@ -82,7 +83,10 @@ class FakeCuda:
 
     def _copy(self, to, source, size, stream, *on_device):
         assert all(self.base <= address <= self.base + self.used - size for address in on_device)
-        self._queue(stream, lambda: ctypes.memmove(to, source, size))
+        self._queue(stream, lambda: self._tick(ctypes.memmove(to, source, size)))
+
+    def _tick(self, done):
+        self.clock += 1
 
     def cuInit(self, flags: c_int):
         assert flags == 0
@@ -113,7 +117,7 @@ class FakeCuda:
         self._new(out, "stream")
 
     def cuEventCreate(self, out, flags: c_int):
-        self._new(out, "event")
+        self._new(out, "untimed event" if flags & 2 else "event")
 
     def cuEventDestroy(self, event):
         self.objects[event] = None
@@ -121,7 +125,14 @@ class FakeCuda:
     def cuEventRecord(self, event, stream):
         assert self.homes[event] == self.gpu
         self.records[event] = stream, (reached := [])
-        self._queue(stream, lambda: reached.append(True))
+        self._queue(stream, lambda: reached.append(self.clock))
+
+    def cuEventElapsedTime(self, out, start, end):
+        (_, started), (_, ended) = self.records[start], self.records[end]
+        assert self.objects[start] == self.objects[end] == "event"
+        if not (started and ended):
+            return NOT_READY
+        return put(out, ended[-1] - started[-1], ctypes.c_float)
 
     def cuStreamWaitEvent(self, stream, event, flags: c_int):
         """The other stream gets only as far as the event."""
@@ -139,7 +150,7 @@ class FakeCuda:
         self._copy(to, source, size, stream, to, source)
 
     def cuDeviceGetAttribute(self, out, attribute: c_int, device: c_int):
-        put(out, {75: self.capability // 10, 76: self.capability % 10}[attribute], c_int)
+        put(out, {13: 1_980_000, 16: 132, 75: self.capability // 10, 76: self.capability % 10}[attribute], c_int)
 
     def cuDevicePrimaryCtxRetain(self, out, device: c_int):
         put(out, CONTEXT + device)
@@ -212,10 +223,16 @@ class FakeCuda:
         return self.queues.pop(stream)[0]
 
     def cuGraphAddKernelNode(self, out, graph, after, count, node):
+        self._add_node(out, graph, after, count, self._kernel_node(node))
+
+    def cuGraphAddEventRecordNode(self, out, graph, after, count, event):
+        self._add_node(out, graph, after, count, lambda: self.records.update({event: (None, [self.clock])}))
+
+    def _add_node(self, out, graph, after, count, work):
         """The graph must be a chain. A node's handle is its place."""
         nodes = self.objects[graph]
         assert [c_uint64.from_address(after + 8 * n).value for n in range(count)] == [len(nodes)] * bool(nodes)
-        nodes.append(self._kernel_node(node))
+        nodes.append(work)
         put(out, len(nodes))
 
     def cuGraphInstantiateWithFlags(self, out, graph, flags):
@@ -265,7 +282,7 @@ class FakeCuda:
         pointers = [word for word, kind in zip(words, binary.signature.values(), strict=True) if kind[0] == "*"]
         assert {self.homes[function], *(self.owner(self.base + it) for it in pointers if it < MEMORY)} == {self.gpu}
         self.launched.append(self.gpu)
-        self._queue(stream, lambda: self.interpreter.run([(binary, x, words)]))
+        self._queue(stream, lambda: self._tick(self.interpreter.run([(binary, x, words)])))
 
 
 class Library:
