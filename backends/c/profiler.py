@@ -127,7 +127,7 @@ class CpuProfiler:
         memory = np.full(size * self.threads + 128, 2, np.uint8)
         skipped = -memory.ctypes.data % 64
         job, rates = np.array([kind, 1, memory.ctypes.data + skipped, size], np.int64), list[float]()
-        while len(rates) < (_TRIALS if size < 2**24 else 2):
+        while len(rates) < (_TRIALS if size < 2**24 else _TRIALS // 2):
             nanoseconds = self._trial(job.ctypes.data, self.threads)
             if memory[skipped] == 1:
                 return 0.0
