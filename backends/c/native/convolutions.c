@@ -1,0 +1,153 @@
+/* Convolutions of images whose channels come last.
+ *
+ * A thread takes one block of the result at a time, and reads the image where it lies, through a table of addresses.
+ * Finished pixels go through the nest's pass while they are still cached. The order of a sum depends on the sizes
+ * alone, not on the blocks or the threads. */
+#include "filters.c"
+#include "windows.c"
+
+#include "depthwise.c"
+#include "direct.c"
+
+enum {
+    MOST_SUMS = 6144,       /* of a block's panel */
+    MOST_ADDRESSES = 16384, /* in a table */
+    MOST_PIXELS = 384,
+    PIXEL_UNIT = 24, /* whole strips of any height */
+    BLOCKS_PER_THREAD = 6,
+};
+
+static void convolve_blocks(const void *context, int64_t begin, int64_t end, int thread) {
+    const convolution *job = context;
+    const geometry *shape = &job->shape;
+    char *const own = job->scratch + thread * job->thread_bytes;
+    block place = {.sums = (float *)own, .table = (const float **)(own + job->sum_bytes)};
+    place.spare = (float *)((char *)place.table + job->table_bytes);
+    place.staging = (char *)place.spare + job->spare_bytes;
+    for (; begin < end; begin++) {
+        const int64_t columns = shape->groups * job->across;
+        const int64_t column = job->down_first ? begin / job->down : begin % columns;
+        place.pixel = (job->down_first ? begin % job->down : begin / columns) * job->height;
+        place.group = column / job->across, place.filter = column % job->across * job->width;
+        place.pixels = ky_min(job->height, shape->pixels - place.pixel);
+        place.filters = ky_min(job->width, shape->filters - place.filter);
+        const int64_t band = place.group * ky_ceil_div(shape->filters, BAND) + place.filter / BAND;
+        float *filters =
+            job->packed ? job->packed + band * band_floats(shape) : (float *)(place.staging + job->call->staging);
+        if (!job->packed) pack_filters(job, filters, place.group, place.filter, place.filters);
+        (job->depthwise ? filter_block : convolve_block)(job, &place, filters);
+    }
+}
+
+/* The same sums, from lines that are as long as they can be. */
+static void lengthen_lines(geometry *shape) {
+    const int same = shape->image.height == shape->result.height && shape->image.width == shape->result.width;
+    const int plain_across = shape->window.width == 1 && shape->stride.width == 1 && !shape->padding.width;
+    const int plain_down = shape->window.height == 1 && shape->stride.height == 1 && !shape->padding.height;
+    if (same && plain_across && plain_down) {
+        shape->image = shape->result = (plane){1, shape->pixels};
+    } else if (plain_across && shape->image.width == 1 && shape->result.width == 1) {
+        plane *planes[] = {&shape->image,  &shape->result,   &shape->window,
+                           &shape->stride, &shape->dilation, &shape->padding};
+        for (int k = 0; k < 6; k++) *planes[k] = (plane){planes[k]->width, planes[k]->height};
+    }
+}
+
+KY_INLINE int has_padding_across(const geometry *shape) {
+    const int64_t last =
+        (shape->result.width - 1) * shape->stride.width + (shape->window.width - 1) * shape->dilation.width;
+    return shape->padding.width || last >= shape->image.width;
+}
+
+/* A line of the window is one run, unless its taps are long enough to be read without copying its edges. */
+static void choose_runs(convolution *job) {
+    const geometry *shape = &job->shape;
+    const int adjacent = !job->depthwise && shape->groups == 1 && shape->dilation.width == 1;
+    const int joined = adjacent && (shape->channels < 32 || !has_padding_across(shape));
+    job->runs = shape->window.height * (joined ? 1 : shape->window.width), job->run_length = shape->depth / job->runs;
+}
+
+/* Threads share out whichever is larger: the image, or the filters. */
+static void choose_blocks(convolution *job, int threads) {
+    const geometry *shape = &job->shape;
+    const int64_t panel = ky_round_up(part_size(shape->filters, job->depthwise ? MOST_CHANNELS : PANEL, BAND), BAND);
+    const int64_t panels = ky_ceil_div(shape->filters, panel), wanted = threads > 1 ? BLOCKS_PER_THREAD * threads : 1;
+    int64_t most = ky_min(job->depthwise ? MOST_PIXELS : MOST_SUMS / panel, MOST_ADDRESSES / job->runs);
+    most = ky_max(1, ky_min(most, MOST_PIXELS) / PIXEL_UNIT) * PIXEL_UNIT;
+    job->down_first = !job->depthwise && shape->filters * shape->depth > shape->pixels * shape->channels;
+    const int by_panels = job->depthwise || job->down_first || shape->pixels * shape->groups < wanted * PIXEL_UNIT;
+    job->width = by_panels ? panel : shape->filters, job->across = by_panels ? panels : 1;
+    const int64_t columns = shape->groups * job->across;
+    if (columns % threads || !job->down_first)
+        most = ky_min(most, ky_round_up(ky_ceil_div(shape->pixels, ky_ceil_div(wanted, columns)), PIXEL_UNIT));
+    job->height = part_size(shape->pixels, most, PIXEL_UNIT);
+    if (job->depthwise && shape->result.width <= MOST_PIXELS && slider(shape))
+        job->height = ky_max(1, job->height / shape->result.width) * shape->result.width;
+    job->down = ky_ceil_div(shape->pixels, job->height);
+}
+
+static int64_t whole_lines(int64_t floats) { return ky_round_up(floats * sizeof(float), 64); }
+
+static void measure_scratch(convolution *job, int packs) {
+    const geometry *shape = &job->shape;
+    const int copies_edges = job->runs < shape->window.height * shape->window.width && has_padding_across(shape);
+    job->sum_bytes =
+        whole_lines(job->depthwise ? FINISHED_TOGETHER + STRIP * MOST_CHANNELS : (job->height + STRIP) * PANEL);
+    job->table_bytes = ky_round_up(job->runs * table_pitch(job) * sizeof(float *), 64);
+    job->spare_bytes = copies_edges ? whole_lines(job->height * shape->depth + KY_LANES) : 0;
+    job->thread_bytes = job->sum_bytes + job->table_bytes + job->spare_bytes + job->call->staging;
+    job->thread_bytes += packs ? whole_lines(ky_round_up(job->width, BAND) * shape->depth) : 0;
+}
+
+static void locate_operands(convolution *job) {
+    const ky_call *call = job->call;
+    const ky_product *product = call->nest->product;
+    const geometry *shape = &job->shape;
+    const int bits = product->dtype == KY_FLOAT32 ? 32 : 16, filter_bits = product->decode ? product->bits : bits;
+    job->image = (const float *)(ky_buffer(call, product->left) + shape->image_offset * bits / 8);
+    job->weights = ky_buffer(call, product->right) + shape->filter_offset * filter_bits / 8;
+    if (!product->decode) return;
+    job->codes = (ky_codes){job->weights, ky_buffer(call, product->zeros),
+                            (const float *)ky_buffer(call, product->scales), shape->filter_pitch * filter_bits / 8};
+    __builtin_memcpy(&job->codes.packing, (const geometry *)(call->scalars + call->nest->scalars) + 1,
+                     sizeof(ky_packing));
+}
+
+int ky_convolutions(const ky_call *call, const ky_services *services) {
+    const ky_product *product = call->nest->product;
+    convolution job = {call, services, *(const geometry *)(call->scalars + call->nest->scalars)};
+    geometry *shape = &job.shape;
+    if (!shape->pixels || !shape->filters) return 1;
+    const int64_t images = shape->pixels / (shape->result.height * shape->result.width);
+    const int64_t elements = images * shape->image.height * shape->image.width * shape->channels;
+    locate_operands(&job);
+    job.depthwise = shape->groups > 1 && shape->filters == 1 && shape->groups == shape->channels;
+    if (job.depthwise) shape->filters = shape->groups, shape->groups = 1;
+    lengthen_lines(shape);
+    choose_runs(&job);
+
+    const int64_t bands = shape->groups * ky_ceil_div(shape->filters, BAND), weights = bands * band_floats(shape);
+    const double cycles = (shape->pixels + 8.) * bands * BAND * (shape->depth + call->nest->cost) / KY_LANES;
+    const int threads = ky_threads_for(shape->pixels * bands, cycles, call->threads);
+    choose_blocks(&job, threads);
+    /* Filters that one block reads are packed by it, and stay in its cache. */
+    const int packs_first = !shape->packed && job.down > 1;
+    measure_scratch(&job, !shape->packed && !packs_first);
+
+    const int64_t zero_bytes = whole_lines(ky_max(shape->channels, job.run_length));
+    const int64_t filter_bytes = packs_first ? whole_lines(weights) : 0;
+    const int64_t image_bytes = product->dtype == KY_FLOAT32 ? 0 : whole_lines(elements);
+    char *const memory = services->workspace(zero_bytes + filter_bytes + image_bytes + threads * job.thread_bytes);
+    if (!memory) return 0;
+    job.zeros = __builtin_memset(memory, 0, zero_bytes);
+    job.packed = shape->packed ? (float *)job.weights : packs_first ? (float *)(memory + zero_bytes) : 0;
+    job.scratch = memory + zero_bytes + filter_bytes + image_bytes;
+    if (packs_first) services->parallel(pack_bands, &job, bands, weights / 4., threads);
+    if (image_bytes) {
+        const widening work = {(float *)(job.scratch - image_bytes), (const char *)job.image, elements, product->dtype};
+        services->parallel(widen_vectors, &work, ky_ceil_div(elements, KY_LANES), elements / 8., threads);
+        job.image = work.to;
+    }
+    services->parallel(convolve_blocks, &job, shape->groups * job.across * job.down, cycles, threads);
+    return 1;
+}
