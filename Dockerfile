@@ -12,6 +12,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-de
 WORKDIR /source
 COPY . .
 ARG EXTRAS=""
+# This compiles kernelyard's own C libraries too, so it comes after gcc.
 RUN pip wheel --no-deps --wheel-dir /out . && pip install "$(echo /out/*.whl)$EXTRAS"
 ARG MODEL=examples/classifier.json
 # By default, every instruction set of this processor family. The serving machine picks its best.

@@ -160,6 +160,14 @@ class RecordedCompiler(Protocol):
         """The backend that has this `compiler` label without asking, and cannot compile."""
 
 
+@runtime_checkable
+class Prebuilding(Protocol):
+    """A backend whose libraries may have been compiled when it was installed."""
+
+    def prebuilt(self, library: Library, labels: Labels) -> Artifact | None:
+        """The library, if there is one that is as good as a compile with these labels."""
+
+
 class BundleTarget(NamedTuple):
     """What a bundle says of the machine that one of its builds needs."""
 

@@ -21,24 +21,20 @@ from kernelyard.backends.api import (
 )
 from kernelyard.backends.base.errors import SetupError
 from kernelyard.backends.base.process import Limits
-from kernelyard.backends.c import narrow, specialise
+from kernelyard.backends.c import narrow, prebuilt, specialise
 from kernelyard.backends.c.isa import BASELINE, Isa, choose
-from kernelyard.backends.c.libraries import RECIPES, RUNTIME, STANDALONE, routine_for
+from kernelyard.backends.c.libraries import RECIPES, RUNTIME, routine_for
 from kernelyard.backends.c.load import NativeLinker
 from kernelyard.backends.c.render import Source, objection, render, source_file
-from kernelyard.backends.c.toolchain import Recorded, Toolchain, error_line, is_plain_gcc
+from kernelyard.backends.c.toolchain import COMMON_FLAGS, Recorded, Toolchain, error_line, is_plain_gcc
 from kernelyard.backends.costs import COSTS
 from kernelyard.backends.generators import source_digest
 from kernelyard.backends.loops.kernel import Binding, Kernel
 from kernelyard.backends.plan.frame import Frame
 
-# No contraction: a fused multiply-add would round, and overflow, differently from NumPy.
-_SEMANTICS = ("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off")
-_FLAGS = ("-shared", "-fPIC", "-pipe", "-w", "-Wno-psabi", *_SEMANTICS)
 # The vectors are explicit and the invariants hoisted, so -O1 would take twice as long for code that is no faster.
 # KY_OPTIMISED marks the exceptions.
 _KERNEL_FLAGS = ("-Og", "-fexpensive-optimizations", "-fno-asynchronous-unwind-tables", "-lm")
-_LIBRARY_FLAGS = ("-O2", "-pthread")
 
 _LEAST_LIBRARY_LIMIT = 120.0
 _TRIVIAL = Kernel(())
@@ -71,7 +67,7 @@ class CBackend:
         return "" if objection(kernel) else source_file([render(kernel, self._isa_for(kernel))])
 
     def _flags(self, isa: Isa) -> tuple[str, ...]:
-        return (*_FLAGS, *_KERNEL_FLAGS, *(("-O3",) if self.specialises else ()), *isa.flags)
+        return (*COMMON_FLAGS, *_KERNEL_FLAGS, *(("-O3",) if self.specialises else ()), *isa.flags)
 
     def _isa_for(self, kernel: Kernel) -> Isa:
         """A decoder of quantised weights shares whole vectors with the products' library, so it has the same width."""
@@ -100,6 +96,10 @@ class CBackend:
 
     def libraries(self, kernel: Kernel) -> tuple[Library, ...]:
         return (RUNTIME, *dict.fromkeys(filter(None, map(routine_for, kernel.nests))))
+
+    def prebuilt(self, library: Library, labels: Labels) -> Artifact | None:
+        code = prebuilt.find(library, self.isa, self.toolchain, dict(labels)["compiler"])
+        return Artifact(library.name, 0.0, code) if code else None
 
     def estimate(self, unit: Unit) -> float:
         if isinstance(unit, Library):
@@ -134,10 +134,8 @@ class CBackend:
         if limits.seconds < _LEAST_LIBRARY_LIMIT:
             self._probe(self._flags(self.isa), limits)
             limits = replace(limits, seconds=_LEAST_LIBRARY_LIMIT)
-        isa = BASELINE if library == STANDALONE else self.isa
-        start, flags = time.perf_counter(), (*_FLAGS, *_LIBRARY_FLAGS, *isa.flags)
-        text = "".join(f'#include "{file}"\n' for file in RECIPES[library].files)
-        result = self.toolchain.compile(text, flags, [library.name], limits)
+        start, source = time.perf_counter(), prebuilt.LibrarySource.of(library, self.isa)
+        result = self.toolchain.compile(source.text, source.flags, [library.name], limits)
         if isinstance(result, bytes):
             return Artifact(library.name, time.perf_counter() - start, result)
         if isinstance(result, Interrupted):

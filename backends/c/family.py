@@ -9,6 +9,7 @@ from typing import Any
 from kernelyard.backends.api import Family, Probe
 from kernelyard.backends.base.errors import SetupError
 from kernelyard.backends.c import bundling, isa, library
+from kernelyard.backends.c.libraries import RECIPES
 from kernelyard.backends.costs import Demand, Machine
 
 # Fitted by benchmarks/cost_model.py; docs/performance.md has the machine and the error.
@@ -28,9 +29,27 @@ def _for_vectors(target: str, vectors: str) -> str:
     return f"cpu:{name}" if target == "cpu" and runs else target
 
 
-def _compiler(targets: Sequence[str], jobs: int) -> str:
+def _backends(targets: Sequence[str]) -> list[Any]:
     variants = [it.removeprefix("cpu:") if ":" in it else None for it in targets if it.partition(":")[0] == "cpu"]
-    return "; ".join(dict.fromkeys(_backend(it).toolchain.describe() for it in variants or [None]))
+    return [_backend(it) for it in variants or [None]]
+
+
+def _compiler(targets: Sequence[str], jobs: int) -> str:
+    return "; ".join(dict.fromkeys(it.toolchain.describe() for it in _backends(targets)))
+
+
+def _libraries(targets: Sequence[str], jobs: int) -> str:
+    backends = {it.isa.name: it for it in _backends(targets)}
+    for name, backend in backends.items():
+        labels = backend.fingerprint()
+        if absent := [it.name for it in RECIPES if not backend.prebuilt(it, labels)]:
+            command = f"python -m kernelyard.backends.c.prebuild {name}"
+            raise SetupError(
+                f"{', '.join(absent)}: not prebuilt for cpu:{name} and this compiler, so compiled on first use; "
+                f"for quicker first builds, run: {command}"
+                + ("" if backend.toolchain.is_one_binary() else ", and keep scripts and arguments out of CC")
+            )
+    return f"prebuilt for {', '.join(f'cpu:{name}' for name in backends)}"
 
 
 def _instruction_set(targets: Sequence[str], jobs: int) -> str:
@@ -58,6 +77,7 @@ GENERIC = Family(
     probes=(
         Probe("compiler", _compiler, "missing", "for cpu targets, install gcc or clang, or set CC to one that works"),
         Probe("instruction set", _instruction_set, "warning"),
+        Probe("libraries", _libraries, "missing", "install gcc or clang, or set CC to one that works"),
     ),
 )
 SPECIALISED = replace(GENERIC, backend=partial(_backend, specialises=True))

@@ -23,6 +23,9 @@ from kernelyard.backends.base.process import Limits
 
 NATIVE = Path(__file__).parent / "native"
 SOURCE_NAME = "kernels.c"
+# No contraction: a fused multiply-add would round, and overflow, differently from NumPy.
+_SEMANTICS = ("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off")
+COMMON_FLAGS = ("-shared", "-fPIC", "-pipe", "-w", "-Wno-psabi", *_SEMANTICS)
 
 _ADVICE = "install gcc or clang, or set CC to one that works"
 _ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
@@ -87,8 +90,13 @@ class Toolchain:
                 return replace(given, command=(*given.command, f"--target={wanted}-linux-gnu"))
             if builds_for != host:
                 return given
-        usual = ("cc", "gcc", "clang") if wanted == host else (f"{wanted}-linux-gnu-gcc",)
-        return cls((next(filter(shutil.which, usual), usual[0]),), machine=wanted)
+        return cls.usual(wanted)
+
+    @classmethod
+    def usual(cls, machine: str) -> Self:
+        """The one that is used if the environment names none."""
+        names = ("cc", "gcc", "clang") if machine == platform.machine() else (f"{machine}-linux-gnu-gcc",)
+        return cls((next(filter(shutil.which, names), names[0]),), machine=machine)
 
     @classmethod
     def _parse(cls, text: str, machine: str) -> Self:
@@ -140,6 +148,14 @@ class Toolchain:
         if len(parts) > 1 or not is_plain_gcc(parts[0], answers):
             parts += _significant_words(commands)
         return f"{answers}, {xxhash.xxh3_64_hexdigest(b''.join(map(xxhash.xxh3_128_digest, parts)))}"
+
+    def is_one_binary(self) -> bool:
+        """Whether it has no arguments and is no script, either of which may add flags."""
+        with suppress(OSError):
+            if len(self.command) == 1 and (program := shutil.which(self.command[0])):
+                with Path(program).open("rb") as file:
+                    return file.read(4) == b"\x7fELF"
+        return False
 
     def describe(self) -> str:
         """Its version, target and path, for people."""

@@ -155,8 +155,9 @@ def recompile(
             raise SetupError(f"{_WHY}, which --toolchain cannot do; write it where there is a compiler")
         if (known := units()).keys() != set(names):
             raise SetupError(f"{_WHY}, but an input has changed; build again")
+        artifacts = {unit.name: it for unit, it in cache.find_prebuilt(known.values()).items()}
         with Compiler(cache, options) as compiler:
-            artifacts = _compiled(list(known.values()), compiler)
+            artifacts |= _compiled([it for name, it in known.items() if name not in artifacts], compiler)
         cache.local.put_many({key: _entry(artifacts)})
         return artifacts
 

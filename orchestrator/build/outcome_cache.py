@@ -14,6 +14,7 @@ from kernelyard.backends.api import (
     Failure,
     Library,
     Outcome,
+    Prebuilding,
     Rejected,
     Split,
     Unit,
@@ -81,6 +82,7 @@ class OutcomeCache:
         self.units: dict[str, Unit] = {}
         """By name, all that `missing` was asked about."""
         self._retry_failures = options.retry_failures
+        self._unusable: set[str] = set()
         self._keys: dict[str, Key] = {}
 
     def key(self, name: str) -> Key:
@@ -106,10 +108,20 @@ class OutcomeCache:
         return found
 
     def missing(self, units: Mapping[str, Unit]) -> dict[str, Unit]:
-        """Look these up, and give the misses by name."""
+        """Look these up, and give the misses by name. A library that is prebuilt is no miss, and is stored."""
         self.units |= units
         self.look_up(units)
-        return {name: unit for name, unit in units.items() if name not in self.outcomes}
+        misses = {name: unit for name, unit in units.items() if name not in self.outcomes}
+        if found := self.find_prebuilt(misses.values()):
+            self.remember(found)
+        return {name: unit for name, unit in misses.items() if name not in self.outcomes}
+
+    def find_prebuilt(self, units: Iterable[Unit]) -> dict[Unit, Artifact]:
+        """Those of these units that the backend has prebuilt."""
+        libraries = [it for it in units if isinstance(it, Library) and it.name not in self._unusable]
+        if not libraries or not isinstance(backend := self.backend, Prebuilding):
+            return {}
+        return {it: artifact for it in libraries if (artifact := backend.prebuilt(it, self.labels))}
 
     def failures(self, names: Iterable[str]) -> dict[str, Failure]:
         """Those of these units that are known to fail."""
@@ -155,6 +167,7 @@ class OutcomeCache:
         self.tiers.discard(keys)
         for key in keys:
             del self.outcomes[key.name]
+            self._unusable.add(key.name)
 
     def _holds(self, outcome: Outcome) -> bool:
         if self._retry_failures and isinstance(outcome, Rejected | Exhausted):

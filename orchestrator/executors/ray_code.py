@@ -27,6 +27,8 @@ Code = tuple[str, Any]
 # What every task needs: each module, its distribution, and the least version.
 REQUIRED = (("numpy", "numpy", "2.0"), ("ml_dtypes", "ml-dtypes", "0.5"), ("xxhash", "xxhash", "3.4"))
 _PACKAGE = "kernelyard"
+# These differ from one installation to the next. The driver takes prebuilt libraries itself.
+_LOCAL = ("__pycache__", "prebuilt")
 _UNUSED_SECONDS = 7 * 86400
 
 
@@ -155,7 +157,7 @@ def _installed() -> dict[str, bytes]:
 def _read(root: Path) -> dict[str, bytes]:
     files = {}
     for folder, folders, names in os.walk(root, followlinks=True):
-        folders[:] = [name for name in folders if name != "__pycache__" and not name.startswith(".")]
+        folders[:] = [name for name in folders if name not in _LOCAL and not name.startswith(".")]
         below = folder[len(str(root)) + 1 :]
         for name in names:
             if not name.startswith("."):

@@ -58,7 +58,6 @@ def _prepare(options: Options) -> None:
 def _compile_runtime(options: Options) -> None:
     with open_cache(options) as cache, Compiler(cache, options) as compiler:
         libraries = {it.name: it for it in cache.backend.libraries(Kernel(()))}
-        found = cache.look_up(libraries)
-        for claimed in cache.claim({name: it for name, it in libraries.items() if name not in found}):
+        for claimed in cache.claim(cache.missing(libraries)):
             for outcomes in compiler.compile(claimed):
                 cache.store(outcomes)
