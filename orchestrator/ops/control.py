@@ -9,6 +9,7 @@ from kernelyard.backends.ir.graph import Graph, Op, Tensor, apply, fused_nodes
 from kernelyard.backends.ir.sizes import Size, late_names
 from kernelyard.orchestrator.ops.algebra import minus
 from kernelyard.orchestrator.ops.expression import Value, Writer
+from kernelyard.orchestrator.ops.hoisting import hoist_projections
 from kernelyard.orchestrator.ops.slicing import Cut, cut, flipped
 
 Values = Sequence[Value]
@@ -164,7 +165,7 @@ class _Attempt:
         return {(n, axis) for n, (x, y) in pairs for axis, size in enumerate(x.shape) if size != y.shape[axis]}
 
     def finish(self, trips: Size | None) -> Trip:
-        g, choices, inputs = self._g, self._choices, self._inputs
+        g, choices = self._g, self._choices
         for (n, axis), size in self._open.items():
             choices.append(Choice(str(size), self._first[n].shape[axis], self._next[n].shape[axis]))
         condition: Size = 1 if trips is None else minus(trips, self._trip)
@@ -177,12 +178,15 @@ class _Attempt:
             Tensor(row.tensor.name, row.dtype, (length, *shape))
             for row, shape in zip(self._rows, self._row_shapes, strict=True)
         ]
+        carried = self._without_steady_state()
+        inputs, following = [self._inputs[n] for n in carried], [self._next[n] for n in carried]
+        before, ops = hoist_projections(self._ops, {x: y.tensor for x, y in zip(inputs, following, strict=True)})
+        g.add(*before)
         results = (*(Tensor(x.name, x.dtype, x.shape) for x in inputs), *stacks)
-        bodies = (Body(self._ops, [*self._next, *self._rows]).graph(inputs),)
-        first = tuple(x.tensor for x in self._first)
+        bodies = (Body(ops, [*following, *self._rows]).graph(inputs),)
         op = Loop(
             "Loop",
-            first,
+            tuple(self._first[n].tensor for n in carried),
             {},
             _no_tensor(g),
             results=results,
@@ -191,8 +195,18 @@ class _Attempt:
             choices=tuple(choices),
         )
         g.add(with_bodies(op, bodies))
-        values = [Value(g, y) for y in results]
-        return values[: len(inputs)], values[len(inputs) :]
+        last = {n: Value(g, y) for n, y in zip(carried, results, strict=False)}
+        return [last.get(n, x) for n, x in enumerate(self._first)], [Value(g, y) for y in stacks]
+
+    def _without_steady_state(self) -> list[int]:
+        """The places of the state that changes. What is only passed on, such as weights, is made before the loop."""
+        carried = []
+        for n, (x, first, following) in enumerate(zip(self._inputs, self._first, self._next, strict=True)):
+            if following.tensor is x and x.shape == first.shape:
+                self._g.add(Op("Reshape", (first.tensor,), {"shape": x.shape}, x))
+            else:
+                carried.append(n)
+        return carried
 
 
 def row_of(g: Writer, x: Value, place: Size) -> Any:
