@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
+import os
 import re
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import reduce
-from typing import TypeAlias
+from functools import lru_cache, reduce
+from typing import Any, TypeAlias, cast
+from weakref import WeakValueDictionary
 
 from kernelyard.backends.base.errors import InputError
 
@@ -30,30 +32,63 @@ LATE_MARK = "#"
 LARGEST_READ = 2**48
 
 
-@dataclass(frozen=True, order=True)
+memoised = lru_cache(maxsize=4096, typed=True)
+"""For a function of sizes. A model has few different ones, and works with them again and again."""
+
+# Equal sizes are one object, so that to hash or compare a shape runs no Python.
+_interned: WeakValueDictionary[tuple[object, ...], Any] = WeakValueDictionary()
+_interning = threading.Lock()
+os.register_at_fork(before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release)
+
+
 class Symbol:
-    """A dynamic dimension of an input, a late size or, with `function`, a size derived from others."""
+    """A dynamic dimension of an input, a late size or, with `function`, a size derived from others. Immutable."""
 
+    __match_args__ = ("spelling", "function", "arguments")
     spelling: str
-    function: str = field(default="", compare=False)
-    arguments: tuple[Size, ...] = field(default=(), compare=False)
-    depth: int = field(default=0, compare=False)
+    function: str
+    arguments: tuple[Size, ...]
+    depth: int
+    is_late: bool
 
-    @property
-    def is_late(self) -> bool:
-        return LATE_MARK in self.spelling
+    def __new__(cls, spelling: str, function: str = "", arguments: tuple[Size, ...] = ()) -> Symbol:
+        it = super().__new__(cls)
+        it.spelling, it.function, it.arguments, it.is_late = spelling, function, arguments, LATE_MARK in spelling
+        it.depth = max([factor.depth for size in arguments for factor in _factors(size)[1]], default=0) + bool(function)
+        with _interning:
+            return cast(Symbol, _interned.setdefault((spelling, function, arguments), it))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Symbol, (self.spelling, self.function, self.arguments)
+
+    def __lt__(self, other: Symbol) -> bool:
+        return self.spelling < other.spelling
+
+    def __repr__(self) -> str:
+        return self.spelling
 
 
-@dataclass(frozen=True)
 class Dynamic:
     """A constant times some symbols. Loop nests need only to multiply and divide sizes, so sums stay opaque."""
 
+    __match_args__ = ("coefficient", "symbols")
     coefficient: int
     symbols: tuple[Symbol, ...]
+    is_late: bool
+    _text: str
+
+    def __new__(cls, coefficient: int, symbols: tuple[Symbol, ...]) -> Dynamic:
+        it = super().__new__(cls)
+        it.coefficient, it.symbols, it._text = coefficient, symbols, ""
+        it.is_late = any(factor.is_late for factor in symbols)
+        with _interning:
+            return cast(Dynamic, _interned.setdefault((coefficient, symbols), it))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dynamic, (self.coefficient, self.symbols)
 
     def __mul__(self, other: Size) -> Size:
-        coefficient, symbols = _factors(other)
-        return _from_factors(self.coefficient * coefficient, sorted(self.symbols + symbols))
+        return _times(self, other)
 
     __rmul__ = __mul__
 
@@ -63,8 +98,10 @@ class Dynamic:
     __radd__ = __add__
 
     def __repr__(self) -> str:
-        names = [symbol.spelling for symbol in self.symbols]
-        return "*".join(names if self.coefficient == 1 else [str(self.coefficient), *names])
+        if not self._text:
+            names = [symbol.spelling for symbol in self.symbols]
+            self._text = "*".join(names if self.coefficient == 1 else [str(self.coefficient), *names])
+        return self._text
 
 
 Size: TypeAlias = int | Dynamic
@@ -81,11 +118,18 @@ def _from_factors(coefficient: int, symbols: list[Symbol]) -> Size:
     return Dynamic(coefficient, tuple(symbols)) if symbols and coefficient else coefficient
 
 
+@memoised
+def _times(a: Dynamic, b: Size) -> Size:
+    coefficient, symbols = _factors(b)
+    return _from_factors(a.coefficient * coefficient, sorted(a.symbols + symbols))
+
+
 def symbol(name: str) -> Dynamic:
     """The dynamic dimension called `name`."""
     return Dynamic(1, (Symbol(name),))
 
 
+@memoised
 def derive(function: str, a: Size, b: Size) -> Size:
     """One of `FUNCTIONS` applied to two sizes."""
     if isinstance(a, int) and isinstance(b, int):
@@ -95,11 +139,10 @@ def derive(function: str, a: Size, b: Size) -> Size:
     arguments = _terms(a, b) if function == "add" else (a, b)
     if len(arguments) < 2:
         return arguments[0] if arguments else 0
-    spelling = f"{function}({', '.join(map(str, arguments))})"
-    depth = 1 + max((factor.depth for size in arguments for factor in _factors(size)[1]), default=0)
-    if len(spelling) > MAX_SPELLING or depth > MAX_DEPTH:
+    derived = Symbol(f"{function}({', '.join(map(str, arguments))})", function, arguments)
+    if len(derived.spelling) > MAX_SPELLING or derived.depth > MAX_DEPTH:
         raise InputError("a dynamic size is too long or too deeply nested")
-    return Dynamic(1, (Symbol(spelling, function, arguments, depth),))
+    return Dynamic(1, (derived,))
 
 
 def _terms(*sizes: Size) -> tuple[Size, ...]:
@@ -124,15 +167,22 @@ def broadcast_sources(size: Size) -> set[Size]:
 def is_late(value: object) -> bool:
     """Whether a size, or any in nested tuples, depends on a late one."""
     if isinstance(value, tuple):
-        return any(is_late(item) for item in value if type(item) is not int)
-    return isinstance(value, Dynamic) and any(LATE_MARK in factor.spelling for factor in value.symbols)
+        for item in value:
+            if type(item) is not int and is_late(item):
+                return True
+    return isinstance(value, Dynamic) and value.is_late
 
 
 def late_names(value: object) -> set[str]:
     """The late sizes that a size, or any in nested tuples, depends on."""
     if isinstance(value, tuple):
         return {name for item in value if not isinstance(item, int) for name in late_names(item)}
-    return set(re.findall(rf"size{LATE_MARK}\d+", repr(value))) if is_late(value) else set()
+    return set(_late_names(value)) if isinstance(value, Dynamic) and value.is_late else set()
+
+
+@memoised
+def _late_names(size: Dynamic) -> list[str]:
+    return re.findall(rf"size{LATE_MARK}\d+", repr(size))
 
 
 def late_size(number: int) -> Dynamic:
@@ -144,6 +194,7 @@ def product(sizes: Iterable[Size]) -> Size:
     return math.prod(sizes)
 
 
+@memoised
 def quotient(a: Size, b: Size) -> Size | None:
     """`a / b` if that is whole for every value of the symbols."""
     if isinstance(a, int) and isinstance(b, int):

@@ -5,12 +5,12 @@ times a stride. So a reshape or an elementwise op leaves an index alone, and the
 broadcast, transpose or reduction needs it: adjacent axes are merged from the start.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 from kernelyard.backends.ir.graph import Op
-from kernelyard.backends.ir.sizes import Shape, Size, dense_strides, derive, quotient
+from kernelyard.backends.ir.sizes import Shape, Size, dense_strides, derive, memoised, quotient
 
 
 class Term(NamedTuple):
@@ -44,6 +44,7 @@ class NotFusible(Exception):
     """A nest cannot compute a value where it is read, as when [6, 4] is reshaped to [4, 6] and then transposed."""
 
 
+@memoised
 def flat(size: Size) -> Index:
     """The index that is the count itself."""
     return () if size == 1 else (Term(1, size, 1, size),)
@@ -54,7 +55,8 @@ def strided(shape: Shape, strides: Iterable[Size]) -> list[Axis]:
     return [Axis(size, stride, size) for size, stride in zip(shape, strides, strict=True)]
 
 
-def broadcasting(result: Shape, operand: Shape) -> list[Axis]:
+@memoised
+def broadcasting(result: Shape, operand: Shape) -> Sequence[Axis]:
     """The axes of a result to whose shape an operand is broadcast."""
     padded = (1,) * (len(result) - len(operand)) + operand
     return [
@@ -63,7 +65,7 @@ def broadcasting(result: Shape, operand: Shape) -> list[Axis]:
     ]
 
 
-def viewed(op: Op) -> list[Axis]:
+def viewed(op: Op) -> Sequence[Axis]:
     """The axes of a view's result, or of a window, in its operand."""
     x, shape = op.inputs[0], op.output.shape
     if op.name == "BroadcastTo":
@@ -74,8 +76,13 @@ def viewed(op: Op) -> list[Axis]:
     return strided(shape, [strides[axis] for axis in op.attributes.get("perm", range(len(strides)))])
 
 
-def remap(index: Index, axes: list[Axis]) -> Index:
+def remap(index: Index, axes: Sequence[Axis]) -> Index:
     """The index into an operand, given the index into a dense result with these axes (outermost first)."""
+    return _remapped(index, tuple(axes))
+
+
+@memoised
+def _remapped(index: Index, axes: tuple[Axis, ...]) -> Index:
     merged: list[Axis] = []
     for axis in reversed(axes):
         if axis.size == 1:
@@ -137,22 +144,30 @@ def _divide(a: Size, b: Size) -> Size:
     return exact
 
 
-def cuts(index: Index) -> set[Size]:
+@memoised
+def cuts(index: Index) -> frozenset[Size]:
     """The places at which an index needs the count cut."""
-    return {cut for term in index for cut in (term.place, term.place * term.size)}
+    return frozenset(cut for term in index for cut in (term.place, term.place * term.size))
 
 
+@memoised
 def nested(a: Size, b: Size) -> bool:
     """Whether one nest can be cut at both places."""
     return quotient(a, b) is not None or quotient(b, a) is not None
 
 
-def axes_between(places: set[Size]) -> list[tuple[Size, Size]]:
+def axes_between(places: set[Size]) -> Sequence[tuple[Size, Size]]:
     """The place and size of each axis between nested cuts, outermost first."""
+    return _axes_between(frozenset(places))
+
+
+@memoised
+def _axes_between(places: frozenset[Size]) -> list[tuple[Size, Size]]:
     ordered = sorted(places, key=lambda cut: sum(quotient(cut, other) is None for other in places))
     return [(inner, _divide(outer, inner)) for outer, inner in pairwise(ordered)]
 
 
+@memoised
 def stride_at(index: Index, place: Size) -> Size:
     """The stride of the axis that starts at `place`."""
     for term in index:
