@@ -1,14 +1,16 @@
 """What our own code generators have in common."""
 
-from functools import cache
-from glob import glob
-from io import FileIO
+import os
+from collections.abc import Iterator
+from functools import cache, partial
 from pathlib import Path
 
 import xxhash
 
 from kernelyard.backends.api import Split
 from kernelyard.backends.loops.kernel import Kernel
+
+_ROOT, _CHUNK = Path(__file__).parent, 2**16
 
 
 @cache
@@ -19,12 +21,31 @@ def source_digest(*patterns: str) -> str:
 
 @cache
 def _digests(pattern: str) -> bytes:
-    """Every warm build reads some hundreds of files here, which would take twice as long through `pathlib`."""
-    root, digests = Path(__file__).parent, []
-    for name in sorted(glob(pattern, root_dir=root, recursive=True)):  # noqa: PTH207
-        with FileIO(f"{root}/{name}") as file:
-            digests.append(xxhash.xxh3_128_digest(file.readall()))
+    """Every warm build reads some hundreds of files here, which takes twice as long through `glob` or `pathlib`."""
+    digests = []
+    for path in sorted(_matching(f"{_ROOT}/{pattern}")):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            digests.append(xxhash.xxh3_128_digest(b"".join(iter(partial(os.read, descriptor, _CHUNK), b""))))
+        finally:
+            os.close(descriptor)
     return b"".join(digests)
+
+
+def _matching(pattern: str) -> Iterator[str]:
+    """For `FILE`, `FOLDER/*.SUFFIX`, `FOLDER/**/*.SUFFIX` and `FOLDER/*.[LETTERS]`. Hidden files do not count."""
+    folder, star, suffix = pattern.rpartition("/*.")
+    if not star:
+        yield pattern
+        return
+    suffixes = tuple(f".{it}" for it in (suffix[1:-1] if suffix.startswith("[") else [suffix]))
+    for entry in list(os.scandir(folder.removesuffix("/**"))):
+        if entry.name.startswith((".", "__pycache__")):
+            continue
+        if entry.name.endswith(suffixes):
+            yield entry.path
+        elif folder.endswith("/**") and entry.is_dir():
+            yield from _matching(f"{entry.path}/**/*.{suffix}")
 
 
 def split_at_barriers(kernel: Kernel, reason: str) -> Split | None:

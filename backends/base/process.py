@@ -3,16 +3,16 @@
 import os
 import select
 import signal
-import socket
 import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
+
+from kernelyard.backends.base.lazy import dataclass
 
 T = TypeVar("T")
 
@@ -195,6 +195,8 @@ def _watch(child: subprocess.Popen[bytes], seconds: float) -> tuple[bytearray, b
 @contextmanager
 def _exit_notice(child: subprocess.Popen[bytes]) -> Iterator[int]:
     """A descriptor that becomes ready when a child exits: a pidfd, but for older kernels too."""
+    import socket  # a warm build starts no process
+
     notice, sender = socket.socketpair()
 
     def wait() -> None:

@@ -1,18 +1,18 @@
 """What a bundle needs of the C backend. A bundle brings its own runtime, so a layout is the words that that reads."""
 
 import platform
-import re
 from collections.abc import Collection
 
 from kernelyard.backends.api import Artifact, BundleTarget, Loader
 from kernelyard.backends.base.errors import SetupError
+from kernelyard.backends.base.lazy import pattern
 from kernelyard.backends.c import isa
 from kernelyard.backends.c.layout_1 import Layout1Linker
 from kernelyard.backends.c.load import NativeLinker
 
 LAYOUT = 2
 
-_KERNEL_SYMBOL = re.compile(rb"_([0-9a-f]{32})\0")
+_KERNEL_SYMBOL = pattern(rb"_([0-9a-f]{32})\0")
 
 
 def describe(name: str) -> BundleTarget:

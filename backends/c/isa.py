@@ -1,11 +1,11 @@
 """The instruction sets that the C backend builds for."""
 
 import platform
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from kernelyard.backends.base.errors import UsageError
+from kernelyard.backends.base.lazy import dataclass
 
 
 @dataclass(frozen=True)

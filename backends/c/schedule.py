@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.costs import COSTS
 from kernelyard.backends.loops.kernel import SCATTERING, Nest, Store, combiner
 

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kernelyard.backends.ir.dtypes import FLOATS, INTEGERS, ITEMSIZE, SUB_BYTE
 
-Array: TypeAlias = NDArray[Any]
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 
 def divide(a: Array, b: Array) -> Any:

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 
+from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir import meanings, shapes
 from kernelyard.backends.ir.dtypes import BOOL, COMPLEX, FLOATS, HALVES, INTEGERS, REALS, STORABLE
 from kernelyard.backends.ir.sizes import Shape

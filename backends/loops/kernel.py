@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import xxhash
 
 from kernelyard.backends.base.forks import cached_property
+from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir.graph import Op, Tensor
 from kernelyard.backends.ir.ops import PRIMITIVES
 from kernelyard.backends.ir.sizes import Size, resolve

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelyard.backends.api import Artifact, Backend, Family, Outcome, Split
 from kernelyard.backends.base.collector import collector_paused
 from kernelyard.backends.base.errors import InputError, KernelyardError, LoadError
+from kernelyard.backends.base.lazy import dataclass, resolve_name
 from kernelyard.backends.plan.assemble import assemble
 from kernelyard.backends.plan.instructions import Plan
 from kernelyard.backends.plan.packing import constant_bytes, packed, with_dense_constants

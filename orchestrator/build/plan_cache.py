@@ -20,6 +20,7 @@ from xxhash import xxh3_128_hexdigest
 
 from kernelyard.backends.api import Artifact, Outcome
 from kernelyard.backends.base.errors import KernelyardError
+from kernelyard.backends.base.lazy import pattern
 from kernelyard.backends.generators import source_digest
 from kernelyard.backends.ir.graph import Tensor
 from kernelyard.backends.ir.meanings import Array
@@ -50,7 +51,7 @@ _LINE = 64
 # Constants get a file of their own once so many bytes of them, and such a share, are not in the model's files.
 _LEAST_PACKED, _PACKED_SHARE = 2**19, 16
 
-_VERSION = re.compile(r"^Version: *(\S+)", re.MULTILINE)
+_VERSION = pattern(r"^Version: *(\S+)", re.MULTILINE)
 
 
 class PlanInfo(NamedTuple):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelyard.backends.api import Backend, Split, Unit
+from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.base.process import Limits
 from kernelyard.backends.ir.control import kernel_nodes
 from kernelyard.backends.plan.assemble import Step

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +19,7 @@ import numpy as np
 from kernelyard.backends.api import Failure, Split, Unit, find_family
 from kernelyard.backends.base.collector import collector_paused
 from kernelyard.backends.base.errors import KernelyardError, SetupError
+from kernelyard.backends.base.lazy import pattern
 from kernelyard.backends.generators import source_digest
 from kernelyard.cache.snapshots import Snapshots
 from kernelyard.orchestrator.build.compile_job import LONGEST_BATCH
@@ -59,7 +59,7 @@ _SMALLEST_SHARE = 0.25
 # What a file takes: in itself, and for each byte of a description or of a graph, which is terser and not yet fused.
 _FILE, _DESCRIPTION_BYTE, _GRAPH_BYTE = 4e-4, 2e-7, 3e-6
 _TRIES = 3
-_DESCRIPTION, _GRAPH, _WEIGHTS = (re.compile(rb'"%b"\s*:\s*\[' % key) for key in (b"op_desc", b"ops", b"value"))
+_DESCRIPTION, _GRAPH, _WEIGHTS = (pattern(rb'"%b"\s*:\s*\[' % key) for key in (b"op_desc", b"ops", b"value"))
 _PROCESS = os.urandom(8)
 
 

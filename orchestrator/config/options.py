@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from kernelyard.backends.base.cores import usable_cores
 from kernelyard.backends.base.errors import InputError, UsageError
 from kernelyard.backends.base.files import read_text
+from kernelyard.backends.base.lazy import dataclass
 from kernelyard.cache.config import DiskConfig, SharedConfig
 
 StrPath: TypeAlias = str | os.PathLike[str]

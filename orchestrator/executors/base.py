@@ -1,8 +1,9 @@
 """What every executor offers, and what a task can come to."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
+
+from kernelyard.backends.base.lazy import dataclass
 
 T = TypeVar("T")
 

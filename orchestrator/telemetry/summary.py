@@ -1,8 +1,9 @@
 """What a build came to, as plain data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, TypedDict
+
+from kernelyard.backends.base.lazy import dataclass
 
 
 class FileError(TypedDict):

@@ -1,0 +1,98 @@
+"""Definitions that cost next to nothing until they are used. Most of a warm start is the time to import our modules.
+
+The standard `dataclass` compiles six methods for each class as it is defined, and `re.compile` is as slow.
+"""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from dataclasses import MISSING, FrozenInstanceError, fields
+from functools import partial
+from importlib import import_module
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["dataclass", "pattern", "resolve_name"]
+
+
+def _dataclass(cls: Any = None, /, *, frozen: bool = False, eq: bool = True, **layout: bool) -> Any:
+    """The standard one, but that `__init__` is compiled at its first call and no other method is compiled at all."""
+    if cls is None:
+        return partial(_dataclass, frozen=frozen, eq=eq, **layout)
+    cls = dataclasses.dataclass(cls, init=False, repr=False, eq=False, **layout)
+
+    def first_init(self: object, /, *arguments: Any, **named: Any) -> None:
+        cls.__init__ = init = _compiled_init(cls, frozen)
+        init(self, *arguments, **named)
+
+    methods: dict[str, Any] = {"__init__": first_init, "__repr__": _repr}
+    if eq:
+        key = attrgetter("__class__", *[it.name for it in fields(cls) if it.compare])
+        methods["__eq__"] = lambda self, other: key(self) == key(other) if type(self) is type(other) else NotImplemented
+        methods["__hash__"] = (lambda self: hash(key(self))) if frozen else None
+    if frozen:
+        methods |= {"__setattr__": _refuse, "__delattr__": _refuse}
+        methods |= {"__setstate__": _set_slots} if layout.get("slots") else {}
+    for name in methods.keys() - vars(cls).keys():
+        setattr(cls, name, methods[name])
+    return cls
+
+
+def _compiled_init(cls: Any, frozen: bool) -> Callable[..., None]:
+    scope: dict[str, Any] = {"_set": object.__setattr__, "_MISSING": MISSING}
+    positional, named, lines = list[str](), list[str](), list[str]()
+    for it in fields(cls):
+        name, made = it.name, it.default_factory is not MISSING
+        scope[f"_{name}_"] = it.default_factory if made else it.default
+        default = "=_MISSING" if made else "" if it.default is MISSING else f"=_{name}_"
+        value = f"_{name}_() if {name} is _MISSING else {name}" if made else name
+        if it.init:
+            (named if it.kw_only else positional).append(name + default)
+        elif default:
+            value = f"_{name}_" + "()" * made
+        else:
+            continue
+        lines.append(f"_set(self, {name!r}, {value})" if frozen else f"self.{name} = {value}")
+    lines.append("self.__post_init__()" if hasattr(cls, "__post_init__") else "pass")
+    parameters = ", ".join(["self", *positional, *["*"] * bool(named), *named])
+    exec(f"def __init__({parameters}): {'; '.join(lines)}", scope)
+    init: Callable[..., None] = scope["__init__"]
+    init.__qualname__ = f"{cls.__qualname__}.__init__"
+    return init
+
+
+def _repr(self: Any) -> str:
+    shown = ", ".join(f"{it.name}={getattr(self, it.name)!r}" for it in fields(self) if it.repr)
+    return f"{type(self).__qualname__}({shown})"
+
+
+def _refuse(self: object, name: str, value: object = None) -> None:
+    raise FrozenInstanceError(f"cannot change field {name!r}")
+
+
+def _set_slots(self: object, state: tuple[None, dict[str, object]]) -> None:
+    for name, value in state[1].items():
+        object.__setattr__(self, name, value)
+
+
+class _Pattern:
+    """A regular expression that is compiled at its first use."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._arguments = arguments
+
+    def __getattr__(self, name: str) -> Any:
+        return vars(self).setdefault(name, getattr(re.compile(*self._arguments), name))
+
+
+def resolve_name(reference: str) -> Any:
+    """What `MODULE` or `MODULE:NAME` refers to. `pkgutil`'s own compiles a regular expression to find out."""
+    module, _, name = reference.partition(":")
+    return attrgetter(name)(import_module(module)) if name else import_module(module)
+
+
+if TYPE_CHECKING:
+    from dataclasses import dataclass
+    from re import compile as pattern
+else:
+    dataclass, pattern = _dataclass, _Pattern
