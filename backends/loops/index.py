@@ -56,7 +56,7 @@ def strided(shape: Shape, strides: Iterable[Size]) -> list[Axis]:
 
 
 @memoised
-def broadcasting(result: Shape, operand: Shape) -> Sequence[Axis]:
+def broadcasting(result: Shape, operand: Shape) -> list[Axis]:
     """The axes of a result to whose shape an operand is broadcast."""
     padded = (1,) * (len(result) - len(operand)) + operand
     return [
@@ -65,7 +65,7 @@ def broadcasting(result: Shape, operand: Shape) -> Sequence[Axis]:
     ]
 
 
-def viewed(op: Op) -> Sequence[Axis]:
+def viewed(op: Op) -> list[Axis]:
     """The axes of a view's result, or of a window, in its operand."""
     x, shape = op.inputs[0], op.output.shape
     if op.name == "BroadcastTo":
