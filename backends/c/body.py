@@ -267,8 +267,8 @@ class Body:
         return moves, self._read(dtype, at, moves)
 
     def _product(self, value: Value) -> tuple[Varies, str]:
-        at = self._address(self._cursor(Operand("KY_PRODUCT", 4, NO_BUFFER, 0)), "float32", Varies.ALWAYS)
-        return Varies.ALWAYS, self._read("float32", at, Varies.ALWAYS)
+        at = self._address(self._cursor(Operand("KY_PRODUCT", 4, NO_BUFFER, 0)), value.dtype, Varies.ALWAYS)
+        return Varies.ALWAYS, self._read(value.dtype, at, Varies.ALWAYS)
 
     def _position(self, value: Value) -> tuple[Varies, str]:
         moves, cursor, dtype = self._moves(value.source), self._access("KY_AS_IS", value.source), value.dtype

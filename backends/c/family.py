@@ -13,7 +13,14 @@ from kernelyard.backends.c.libraries import RECIPES
 from kernelyard.backends.costs import Demand, Machine
 
 # Fitted by benchmarks/cost_model.py; docs/performance.md has the machine and the error.
-CPU = Machine(Demand(1e-9, 6e-8, 6.5e-12, 7.8e-12, 1.1e-11), stitched_rows=1, blocks=64, block_points=8192, strips=True)
+CPU = Machine(
+    Demand(1e-9, 6e-8, 6.5e-12, 7.8e-12, 1.1e-11),
+    stitched_rows=1,
+    blocks=64,
+    block_points=8192,
+    strips=True,
+    integer_products=True,
+)
 
 
 def _backend(variant: str | None, specialises: bool = False) -> Any:

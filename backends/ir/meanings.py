@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from kernelyard.backends.ir.dtypes import FLOATS, INTEGERS, ITEMSIZE, SUB_BYTE
+from kernelyard.backends.ir.shapes import PANEL, SCALE_BYTES
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
@@ -215,3 +216,61 @@ def conv2d(
         taps = weights[:, i, j].reshape(groups, -1, channels)
         total = total + seen.reshape(-1, groups, channels).swapaxes(0, 1) @ taps.mT
     return np.reshape(total.swapaxes(0, 1), (*seen.shape[:3], filters))
+
+
+def _by_column(panels: Array, dtype: Any) -> Array:
+    """From panels of lines, a row for each of their columns."""
+    lines = np.ascontiguousarray(panels).view(dtype).reshape(len(panels), -1, PANEL)
+    return np.ascontiguousarray(lines.swapaxes(1, 2)).reshape(len(panels) * PANEL, -1)
+
+
+def integer_conv(
+    x: Array,
+    panels: Array,
+    zero: Array,
+    *,
+    filters: int,
+    window: tuple[int, ...],
+    groups: int,
+    depthwise: bool,
+    centred: bool,
+    mild: bool,
+    **slide: tuple[int, ...],
+) -> Array:
+    """A convolution of NHWC bytes with signed ones, each less its zero point.
+
+    A panel is lines of a 32-bit word for each of its filters: the sums of their weights, their zero points, and then
+    their weights, four to a word. Each group starts a panel, and has its weights in HWI order. If `depthwise`, all are
+    one group, and a word holds four taps of one row of the window; the rows vary fastest. Two more attributes state
+    facts: `centred` that the zero points are 0, and `mild` that the sum of each half of a word is at most 128 in size.
+    """
+    (height, width), words, runs = window, _by_column(panels, np.int32), 1 if depthwise else groups
+    words = words.reshape(runs, -1, words.shape[1])[:, : filters // runs].reshape(filters, -1)
+    codes = words[:, 2:].copy().view(np.int8)
+    if depthwise:
+        codes = codes.reshape(filters, -1, height, 4).swapaxes(1, 2).reshape(filters, height, -1)[..., :width]
+    else:
+        codes = codes[:, : height * width * x.shape[3] // groups]
+    weights = codes.reshape(filters, height, width, -1) - words[:, 1, None, None, None].astype(np.float64)
+    return conv2d(x - zero.astype(np.float64), weights, **slide, groups=groups, dtype="").astype(np.int64)
+
+
+def block_matmul(
+    a: Array, panels: Array, *, columns: int, bits: int, block_size: int, scale_dtype: str, has_zeros: bool
+) -> Any:
+    """Each block of a row is rounded to 127 steps of its largest magnitude, and then multiplied as by `packed_matmul`.
+
+    A panel has a record for each block: lines of a 32-bit word of codes for each column, then the columns' scales, and
+    then with `has_zeros` a byte for each one's zero point. Otherwise that is the middle code.
+    """
+    blocks = -(-a.shape[1] // block_size)
+    ends = np.cumsum([PANEL * block_size * bits // 8, PANEL * SCALE_BYTES[scale_dtype]])
+    codes, scales, zeros = np.split(panels.reshape(len(panels), blocks, -1), ends, axis=2)
+    scales = _by_column(scales, np.uint16 if scale_dtype == "bfloat16" else scale_dtype)
+    scales = (scales.astype(np.uint32) << 16).view(np.float32) if scale_dtype == "bfloat16" else scales
+    zeros = _by_column(zeros, np.uint8) if has_zeros else np.array(2 ** (bits - 1))
+    x = np.pad(a.astype(np.float32), [(0, 0), (0, -a.shape[1] % block_size)]).reshape(len(a), blocks, block_size)
+    most = np.abs(x).max(2, keepdims=True)
+    x = np.rint(x * np.where(most > 2.0**-120, 127 / most, 0)) * (most / 127).astype(np.float64)
+    weights = _by_column(codes, np.uint32).view(np.uint8), scales.astype(np.float64), zeros
+    return packed_matmul(x.reshape(len(a), blocks * block_size), *weights, True, bits, block_size, "float")[:, :columns]

@@ -9,6 +9,10 @@ from functools import reduce
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.sizes import Dynamic, Shape, Size, broadcast_sources, derive, may_equal, product
 
+PANEL = 16
+"""The columns of the weights of an `IntegerConv` or a `BlockMatMul` that are stored together."""
+SCALE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+
 
 def _require(condition: bool, message: str, *shapes: Sequence[object]) -> None:
     if not condition:
@@ -214,3 +218,39 @@ def conv2d(
         _require(isinstance(slack, Dynamic) or slack >= 0, "the window of {} does not fit in {}", weights, x)
         sizes.append(derive("div", slack, stride[axis]) + 1)
     return (x[0], *sizes, filters)
+
+
+def integer_conv(
+    x: Shape,
+    panels: Shape,
+    zero: Shape,
+    *,
+    filters: int,
+    window: tuple[int, ...],
+    groups: int,
+    depthwise: bool,
+    centred: bool,
+    mild: bool,
+    **slide: tuple[int, ...],
+) -> Shape:
+    channels = x[-1] if x and isinstance(x[-1], int) else 0
+    weights = (filters, *window, channels // max(groups, 1))
+    result = conv2d(x, weights, **slide, groups=groups, dtype="int32")
+    height, width = window
+    steps = height * -(-width // 4) if depthwise else -(-height * width * channels // groups // 4)
+    count = -(-filters // PANEL) if depthwise else groups * -(-filters // groups // PANEL)
+    fits = panels == (count, (2 + steps) * 4 * PANEL) and not zero and (not depthwise or filters == groups == channels)
+    _require(fits, "panels of shape {} do not hold weights of shape {}", panels, weights)
+    return result
+
+
+def block_matmul(
+    a: Shape, panels: Shape, *, columns: int, bits: int, block_size: int, scale_dtype: str, has_zeros: bool
+) -> Shape:
+    known = bits in (4, 8) and block_size in (16, 32, 64, 128, 256) and scale_dtype in SCALE_BYTES
+    _require(known, f"it cannot take {bits} bits in blocks of {block_size}")
+    depth = a[1] if len(a) == 2 and isinstance(a[1], int) else 0
+    record = PANEL * (block_size * bits // 8 + SCALE_BYTES[scale_dtype] + has_zeros)
+    fits = min(depth, columns) > 0 and panels == (-(-columns // PANEL), -(-depth // block_size) * record)
+    _require(fits, "panels of shape {} do not fit data of shape {}", panels, a)
+    return a[0], columns

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kernelyard.backends.ir.graph import Op, Tensor
 from kernelyard.backends.ir.ops import Kind
+from kernelyard.backends.ir.shapes import SCALE_BYTES
 from kernelyard.backends.ir.sizes import Shape, Size, dense_strides, product, quotient
 from kernelyard.backends.loops import index
 from kernelyard.backends.loops.index import Index, NotFusible
@@ -36,6 +37,8 @@ class _Matrices(NamedTuple):
 def factors(op: Op, producers: Mapping[Tensor, Op]) -> tuple[tuple[Tensor, ...], Geometry]:
     """The tensors that must be in memory for a product, and its sizes and strides in them."""
     left, right = (list(views_of(operand, producers))[::-1] for operand in op.inputs[:2])
+    if op.name in ("IntegerConv", "BlockMatMul"):
+        return _product_in_panels(op, left)
     if op.name == "PackedMatMul":
         return _packed_product(op, left, right)
     return _convolution(op, left, right) if op.name == "Conv2D" else _matrix_product(op, left, right)
@@ -128,3 +131,19 @@ def _convolution(op: Op, images: list[View], filters: list[View]) -> tuple[tuple
     placing = (1, left[0], right[0], a.offset, b.offset)
     geometry = Geometry(groups, product(pixels), columns, depth, left, right, 0, placing, (*window, pads[0], pads[2]))
     return (a.source, b.source, *encoding), geometry._replace(packing=(depth, 0, 1, 0, 1) if encoding else ())
+
+
+def _product_in_panels(op: Op, lefts: list[View]) -> tuple[tuple[Tensor, ...], Geometry]:
+    (x, panels, *zero), how = op.inputs, op.attributes
+    a, groups = next(view for view in lefts if view.at == index.flat(x.size)), how.get("groups", 1)
+    *pixels, count = op.output.shape
+    channels, panel, window = x.shape[-1], panels.shape[1], ()
+    assert isinstance(count, int) and isinstance(channels, int) and isinstance(panel, int)
+    if op.name == "IntegerConv":
+        window = (*x.shape[1:], *pixels[1:], *how["window"], *how["stride"], *how["dilation"], *how["pads"][::2])
+        form = [how["depthwise"], how["centred"], how["mild"]]
+    else:
+        form = [how["bits"], how["block_size"], list(SCALE_BYTES).index(how["scale_dtype"]), how["has_zeros"]]
+    sizes = groups, product(pixels), count // groups, channels // groups * product(how.get("window", ()))
+    geometry = Geometry(*sizes, (0, 0, 0), (0, 0, 0), panel, (1, 0, 0, a.offset, 0), window, tuple(map(int, form)))
+    return (a.source, panels, *zero), geometry

@@ -345,7 +345,7 @@ class Fusion:
             sources, self.draft.geometry = factors(op, self._scope.producers)
         self.draft.factors = tuple(map(self._in_memory, sources))
         yield from ()
-        return self.draft.add(Step("product", "float32"), op)
+        return self.draft.add(Step("product", computed_in(op.output.dtype)), op)
 
 
 _KIND_RULES: dict[Kind, Callable[[Fusion, Op, Index], Rule]] = {

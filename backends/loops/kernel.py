@@ -99,11 +99,15 @@ class Product(NamedTuple):
     dtype: str
     encoding: Encoding | None = None
     attending: Attending | None = None
+    zero: int = NO_BUFFER
+    """The zero point of an `IntegerConv`'s data."""
 
     @property
     def buffers(self) -> tuple[int, ...]:
         if self.attending:
             return self.left, self.right, *self.attending.buffers
+        if self.zero != NO_BUFFER:
+            return self.left, self.right, self.zero
         return self.left, self.right, *(self.encoding[-2:] if self.encoding else ())
 
 
@@ -189,7 +193,8 @@ class Geometry(NamedTuple):
     window's, the stride, the dilation and the leading padding, each as height and width."""
     packing: tuple[Size, ...] = ()
     """For a quantised right operand, whose strides count codes: the depth of a block, then the strides of the scales
-    and of the zero points, each along blocks and columns."""
+    and of the zero points, each along blocks and columns. For an `IntegerConv` or a `BlockMatMul`, whose `panel` is a
+    panel's bytes: the attributes that describe its weights."""
 
 
 class AttentionGeometry(NamedTuple):

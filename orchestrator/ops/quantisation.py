@@ -91,6 +91,17 @@ def requantize(g: Writer, total: Value, factor: Value, zero: Value) -> Any:
     return _saturated(g, g.cast(total, "float32") * factor, zero, zero.dtype)
 
 
+@composite("nn.RoundToBytes", level=ELEMENTWISE)
+def round_to_bytes(g: Writer, x: Value, *, block_size: PositiveInt) -> Any:
+    """Each block of the last axis, in 127 steps of its largest magnitude."""
+    rows, depth = product(x.shape[:-1]), _static(product(x.shape[-1:]), "its last axis")
+    whole = padded(g, g.reshape(x, [rows, depth]), [0, 0], [0, -depth % block_size])
+    blocks = g.reshape(whole, [rows * ceil_div(depth, block_size), block_size])
+    most = g.ReduceMax(g.Abs(blocks), axis=1, keep_dims=True)
+    y = g.Round(blocks * g.Select(most == 0, 0, 127 / most)) * (most / 127)
+    return g.reshape(cut(g, g.reshape(y, whole.shape), {1: Cut(0, depth)}), x.shape)
+
+
 def _static(size: Size, what: str) -> int:
     if isinstance(size, Dynamic):
         raise InputError(f"{what} must be static, but is {size!s:.80}")

@@ -117,7 +117,7 @@ class _TransposeCosts:
     """The order in which each tensor is made, and those in which it is read. Each other one costs a transpose."""
 
     def __init__(self, ops: Sequence[Op]) -> None:
-        self._convolved = {op.output for op in ops if op.name == "Conv2D"}
+        self._convolved = {op.output for op in ops if op.name in ("Conv2D", "IntegerConv")}
         self._views: dict[Tensor, tuple[Tensor, Order]] = {}
         self._perms: defaultdict[Tensor, list[Order]] = defaultdict(list)
         self._made: dict[Tensor, Order] = {}

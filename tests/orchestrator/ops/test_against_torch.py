@@ -311,6 +311,12 @@ CASES = [
         (CLASSES * 9.5).round().sub(2).clamp(max=127).char(),
     ),
     (
+        "nn.RoundToBytes",
+        [torch.tensor([[254.0, -3.2, 0, 0, 0.3]])],
+        {"block_size": 2},
+        torch.tensor([[254.0, -4, 0, 0, 0.3]]),
+    ),
+    (
         "nn.Rotary",
         [torch.tensor([[1.0, 2, 3, 4, 5]]), torch.tensor([0.0, 1]), torch.tensor([1.0, 0])],
         {},

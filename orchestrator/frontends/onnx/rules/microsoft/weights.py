@@ -15,7 +15,7 @@ from kernelyard.orchestrator.ops.algebra import ceil_div
 from kernelyard.orchestrator.ops.call import axis_of
 from kernelyard.orchestrator.ops.expression import Value
 from kernelyard.orchestrator.ops.products import matmul
-from kernelyard.orchestrator.ops.slicing import Cut, cut, padded
+from kernelyard.orchestrator.ops.slicing import Cut, cut
 
 _LEAST_BLOCK = 16
 _IN_BYTES = 4
@@ -60,8 +60,9 @@ def dynamic_product(
     return dequantised_product(g, g.nn.Quantize(a, scale, zero, to="uint8"), b, scale, b_scale, zero, b_zero, bias)
 
 
-def _packed_product(g: ModelWriter, a: Value, depth: int, *weights: Value, **form: Any) -> Any:
+def _packed_product(g: ModelWriter, a: Value, depth: int, *weights: Value, rounds: bool = False, **form: Any) -> Any:
     rows = g.reshape(g.widened(a), [product(a.shape[:-1]), depth])
+    rows = g.nn.RoundToBytes(rows, block_size=form["block_size"]) if rounds else rows
     y = g.PackedMatMul(rows, *weights, transpose_b=True, **form)
     return g.reshape(y, [*a.shape[:-1], y.shape[1]])
 
@@ -79,16 +80,6 @@ def _by_group(g: ModelWriter, a: Value, b: Value, groups: Value, bits: int, bloc
     fields[:, : len(order)] = fields[:, order]
     shifted = fields.reshape(*packed.shape, -1) << np.arange(0, 8, bits, dtype="uint8")
     return g.Gather(a, g.constant(order), axis=len(a.shape) - 1), g.constant(shifted.sum(-1, "uint8"))
-
-
-def _rounded_to_bytes(g: ModelWriter, a: Value, depth: int, block_size: int) -> Any:
-    """Each block of the last axis, in 127 steps of its largest magnitude."""
-    rows, blocks = product(a.shape[:-1]), ceil_div(depth, block_size)
-    whole = padded(g, g.reshape(g.widened(a), [rows, depth]), [0, 0], [0, -depth % block_size])
-    x = g.reshape(whole, [rows * blocks, block_size])
-    most = g.ReduceMax(g.Abs(x), axis=1, keep_dims=True)
-    y = g.Round(x * g.Select(most == 0, 0, 127 / most)) * (most / 127)
-    return g.reshape(cut(g, g.reshape(y, whole.shape), {1: Cut(0, depth)}), [*a.shape[:-1], depth])
 
 
 @microsoft("MatMulNBits")
@@ -121,8 +112,8 @@ def matmul_n_bits(
         zeros = g.constant([[2 ** (bits - 1)]], "float32")
     else:
         zeros = g.reshape(g.widened(zeros), [N, ceil_div(blocks * bits, 8) if zeros.dtype == "uint8" else blocks])
-    x = _rounded_to_bytes(g, a, K, block_size) if rounds else a
-    return g.cast(plus(_packed_product(g, x, K, codes, scales, zeros, bits=bits, block_size=block_size), bias), a.dtype)
+    y = _packed_product(g, a, K, codes, scales, zeros, rounds=rounds, bits=bits, block_size=block_size)
+    return g.cast(plus(y, bias), a.dtype)
 
 
 @microsoft("MatMulBnb4")

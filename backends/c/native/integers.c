@@ -1,0 +1,245 @@
+/* Convolutions and matrix products of bytes, with exact int32 sums.
+ *
+ * A task is some rows of the result by a few panels. Its rows are read where they lie, or else their windows are first
+ * copied side by side. The bytes are multiplied as they are, and the zero points are put in through sums. */
+#include "integer_depthwise.c"
+
+enum { MOST_ROWS = 192, MOST_LEFT_BYTES = 1 << 18, CACHED_WEIGHTS = 1 << 14, FEW_ROWS = 2, WIDE = 64 };
+
+typedef struct {
+    int32_t *sums;
+    const uint8_t *left;
+    const char *right;
+    int64_t rows, steps, sum_pitch, left_pitch, right_pitch;
+    int zero;
+    lookahead ahead;
+} strips;
+
+/* The last strip repeats its last row, and so writes a few too many. */
+KY_INLINE void multiply_strips(strips *work, const int rows, const int vectors, const dot_method method) {
+    const int64_t pitch = work->right_pitch, depth = 4 * work->steps;
+    lookahead ahead = work->ahead;
+    for (int64_t first = 0; first < work->rows; first += rows) {
+        ky_int32 totals[STRIP_ROWS][STRIP_VECTORS];
+        const uint8_t *left[STRIP_ROWS];
+        UNROLLED for (int row = 0; row < rows; row++) left[row] =
+            work->left + ky_min(first + row, work->rows - 1) * work->left_pitch;
+        EACH_TOTAL(rows, vectors) totals[row][v] = in_panels(work->right, pitch, v) * (bias_of(method) - work->zero);
+        const char *line = work->right + HEADER;
+        int64_t k = 0;
+        do {
+            ky_int32 weights[STRIP_VECTORS];
+            UNROLLED for (int v = 0; v < vectors; v++) weights[v] = in_panels(line, pitch, v);
+            __builtin_prefetch(ahead.at += ahead.step, 0, 2);
+            EACH_TOTAL(rows, vectors)
+            totals[row][v] = dot(totals[row][v], biased(four_bytes(left[row] + k), method), weights[v], method);
+        } while (line += STEP, (k += 4) < depth);
+        int32_t *sums = work->sums + first * work->sum_pitch;
+        const int64_t sum_pitch = work->sum_pitch;
+        EACH_TOTAL(rows, vectors)((ky_int32 *)(sums + row * sum_pitch))[v] = totals[row][v];
+    }
+    work->ahead = ahead;
+}
+
+/* One panel, which is read straight through, so that the memory streams. */
+KY_INLINE void multiply_rows(strips *work, const dot_method method) {
+    enum { PARTS = 4 / PANEL_VECTORS, AHEAD = 2048 };
+    for (int64_t number = 0; number < work->rows; number++) {
+        const uint8_t *left = work->left + number * work->left_pitch;
+        const char *line = work->right + HEADER;
+        ky_int32 totals[PARTS][PANEL_VECTORS];
+        EACH_TOTAL(PARTS, PANEL_VECTORS)
+        totals[row][v] = row ? (ky_int32){0} : in_panels(work->right, 0, v) * (bias_of(method) - work->zero);
+#define TAKE(parts)                                                                      \
+    EACH_TOTAL(parts, PANEL_VECTORS) {                                                   \
+        if (!v) __builtin_prefetch(line + row * STEP + AHEAD);                           \
+        totals[row][v] = dot(totals[row][v], biased(four_bytes(left + 4 * row), method), \
+                             in_panels(line + row * STEP, 0, v), method);                \
+    }
+        int64_t rest = work->steps;
+        for (; rest >= PARTS; rest -= PARTS, left += 4 * PARTS, line += PARTS * STEP) TAKE(PARTS)
+        for (; rest; rest--, left += 4, line += STEP) TAKE(1)
+#undef TAKE
+        EACH_TOTAL(PARTS - 1, PANEL_VECTORS) totals[0][v] += totals[row + 1][v];
+        UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)((ky_int32 *)(work->sums + number * work->sum_pitch))[v] =
+            totals[0][v];
+    }
+}
+
+/* Each takes as many of `panels` as its registers hold, and returns how many. */
+typedef int multiplier(strips *work, int64_t panels);
+
+#define MULTIPLIER(name, method, height, most)                                                                  \
+    static int name(strips *work, int64_t panels) {                                                             \
+        if (work->rows <= FEW_ROWS) return multiply_rows(work, method), 1;                                      \
+        UNROLLED for (int count = KY_LANES == PANEL ? most : 1; count;                                          \
+                      count--) if (count == 1 || panels >= count) return multiply_strips(work, height,          \
+                                                                                         count * PANEL_VECTORS, \
+                                                                                         method),               \
+            count;                                                                                              \
+        __builtin_unreachable();                                                                                \
+    }
+MULTIPLIER(multiply_widened, WIDENED, KY_LANES == 16 ? 6 : KY_LANES == 8 ? 3 : 2, 2)
+#if defined __AVX2__
+MULTIPLIER(multiply_paired, PAIRED, KY_LANES == 16 ? 6 : 4, 2)
+#endif
+#if defined HAS_FUSED
+MULTIPLIER(multiply_fused, FUSED, 6, 4)
+#endif
+
+static multiplier *const MULTIPLIERS[] = {
+    [WIDENED] = multiply_widened,
+#if defined __AVX2__
+    [PAIRED] = multiply_paired,
+#endif
+#if defined HAS_FUSED
+    [FUSED] = multiply_fused,
+#endif
+};
+
+/* It may write a vector too many. */
+KY_INLINE void copy_run(uint8_t *to, const uint8_t *from, int64_t count, const uint8_t *end) {
+    if (from + count + sizeof(ky_int32) > end) return (void)__builtin_memcpy(to, from, count);
+    for (int64_t at = 0; at < count; at += sizeof(ky_int32)) KY_WHOLE(32, to + at) = KY_WHOLE(32, from + at);
+}
+
+KY_INLINE void fill_run(uint8_t *to, ky_int32 bytes, int64_t count) {
+    for (int64_t at = 0; at < count; at += sizeof(ky_int32)) KY_WHOLE(32, to + at) = bytes;
+}
+
+/* A row for each pixel of the result, of what its window sees. The padding is the zero point. */
+static void copy_windows(const integer_job *job, uint8_t *to, int64_t group, int64_t first, int64_t rows) {
+    const convolution shape = *job->shape;
+    const int64_t channels = shape.channels / shape.product.groups, line = shape.image.width * shape.channels;
+    const int64_t area = shape.result.height * shape.result.width, pitch = job->pitch;
+    const int adjacent = shape.dilation.width == 1 && shape.product.groups == 1;
+    const uint8_t *end = job->image + shape.product.rows / area * shape.image.height * line;
+    const uint8_t *image = job->image + first / area * shape.image.height * line + group * channels;
+    const ky_int32 padding = ky_splat_int32(job->zero * 0x01010101u);
+    for (int64_t y = first % area / shape.result.width, x = first % shape.result.width; rows--; to += pitch) {
+        const int64_t top = y * shape.stride.height - shape.padding.height;
+        const int64_t left = x * shape.stride.width - shape.padding.width;
+        const int64_t taps =
+            adjacent && left >= 0 && left + shape.window.width <= shape.image.width ? shape.window.width : 1;
+        uint8_t *at = to;
+        for (int64_t i = 0, down = top; i < shape.window.height; i++, down += shape.dilation.height)
+            for (int64_t j = 0, along = left; j < shape.window.width; j += taps, along += shape.dilation.width) {
+                if ((uint64_t)down < shape.image.height && (uint64_t)along < shape.image.width)
+                    copy_run(at, image + down * line + along * shape.channels, taps * channels, end);
+                else
+                    fill_run(at, padding, taps * channels);
+                at += taps * channels;
+            }
+        __builtin_memcpy(at, &padding, 4);
+        if (++x == shape.result.width) x = 0, y++;
+        if (y == shape.result.height) y = 0, image += shape.image.height * line;
+    }
+}
+
+/* Each row's sum, less its zero points. */
+static void sum_rows(const integer_job *job, int32_t *to, const uint8_t *from, int64_t rows, int64_t steps) {
+    for (; rows--; from += job->pitch) {
+        ky_int32 total = {0};
+        for (int64_t step = 0; step < steps; step += KY_LANES)
+            total = dot(total, ky_load_32(from + 4 * step, ky_lanes(steps - step)), ky_splat_int32(0x01010101), PAIRED);
+        *to++ = sum_of_lanes(total) - 4 * steps * job->zero;
+    }
+}
+
+static void centre(const strips *work, const int32_t *row_sums, int64_t columns) {
+    for (int v = 0; v * KY_LANES < columns; v++) {
+        const ky_int32 zeros = in_panels(work->right + STEP, work->right_pitch, v);
+        for (int64_t row = 0; row < work->rows; row++)
+            ((ky_int32 *)(work->sums + row * work->sum_pitch))[v] -= zeros * row_sums[row];
+    }
+}
+
+/* A thread's scratch. */
+typedef struct {
+    int32_t sums[MOST_SUMS], row_sums[MOST_ROWS];
+    int64_t prepared; /* the block of rows that `row_sums` and `windows` are for */
+    _Alignas(64) uint8_t windows[];
+} scratch;
+
+static void multiply_tasks(const void *context, int64_t begin, int64_t end, int thread) {
+    const integer_job *job = context;
+    const geometry *shape = &job->shape->product;
+    scratch *own = (scratch *)scratch_of(job, thread);
+    const int64_t steps = ky_ceil_div(shape->depth, 4), pitch = shape->panel_bytes;
+    for (; begin < end; begin++) {
+        const int64_t block = begin / job->across, group = block / job->down, first = block % job->down * job->height;
+        const int64_t rows = ky_min(job->height, shape->rows - first), column = begin % job->across * job->width;
+        const int64_t columns = ky_min(job->width, shape->columns - column), panels = ky_ceil_div(columns, PANEL);
+        const uint8_t *left = job->in_place ? job->image + first * job->pitch + group * shape->depth : own->windows;
+        if (own->prepared != block) {
+            if (!job->in_place) copy_windows(job, own->windows, group, first, rows);
+            if (!job->shape->centred) sum_rows(job, own->row_sums, left, rows, steps);
+            own->prepared = block;
+        }
+        const char *right = job->weights + (group * ky_ceil_div(shape->columns, PANEL) + column / PANEL) * pitch;
+        const int64_t turns =
+            ky_ceil_div(rows, STRIP_ROWS) * steps * ky_ceil_div(panels * PANEL_VECTORS, STRIP_VECTORS);
+        strips work = {.steps = steps,
+                       .sum_pitch = panels * PANEL,
+                       .left_pitch = job->pitch,
+                       .right_pitch = pitch,
+                       .zero = job->zero,
+                       .ahead = spread_over(right + panels * pitch, panels * pitch, turns)};
+        if (job->across == 1) work.ahead = spread_over((char *)left + rows * job->pitch, rows * job->pitch, turns);
+        const int64_t together = ky_max(1, MOST_SUMS / 2 / STRIP_ROWS / work.sum_pitch) * STRIP_ROWS;
+        for (int64_t row = 0; row < rows; row += together) {
+            work.rows = ky_min(together, rows - row), work.left = left + row * job->pitch;
+            for (int64_t done = 0; done < panels;) {
+                work.sums = own->sums + done * PANEL, work.right = right + done * pitch;
+                done += MULTIPLIERS[job->method](&work, panels - done);
+            }
+            work.sums = own->sums, work.right = right;
+            if (!job->shape->centred) centre(&work, own->row_sums + row, columns);
+            job->services->finish(job->call, (ky_cursor){(char *)own->sums, 4 * work.sum_pitch, 4}, first + row,
+                                  work.rows, group * shape->columns + column, columns, staging_of(job, thread));
+        }
+    }
+}
+
+static int multiply(integer_job *job) {
+    const convolution *shape = job->shape;
+    const geometry *size = &shape->product;
+    job->in_place = shape->window.height * shape->window.width * shape->stride.height * shape->stride.width == 1 &&
+                    shape->result.height == shape->image.height && shape->result.width == shape->image.width &&
+                    size->depth % 4 == 0;
+    job->pitch = job->in_place ? shape->channels : ky_round_up(size->depth, 4);
+    const int64_t widest = WIDE * ky_max(1, ky_min(4, CACHED_WEIGHTS / WIDE / size->depth));
+    job->width = ky_round_up(ky_ceil_div(size->columns, ky_ceil_div(size->columns, widest)), PANEL);
+    job->across = ky_ceil_div(size->columns, job->width);
+    const double cycles =
+        (double)size->groups * (size->rows + 8) * size->columns * (size->depth / 4 + job->call->nest->cost) / KY_LANES;
+    const int64_t most = ky_min(MOST_ROWS, ky_max(4, MOST_LEFT_BYTES / size->depth / STRIP_ROWS) * STRIP_ROWS);
+    const int64_t down = blocks_down(size->rows, most, size->groups * job->across, job->call->threads);
+    job->height = ky_round_up(ky_ceil_div(size->rows, down), STRIP_ROWS);
+    job->down = ky_ceil_div(size->rows, job->height);
+    const int64_t tasks = size->groups * job->down * job->across;
+    const int threads = ky_threads_for(tasks, cycles, job->call->threads);
+    if (!allocate(job, threads, sizeof(scratch) + (job->in_place ? 0 : job->height * job->pitch + STEP))) return 0;
+    for (int thread = 0; thread < threads; thread++) ((scratch *)scratch_of(job, thread))->prepared = -1;
+    job->services->parallel(multiply_tasks, job, tasks, cycles, threads);
+    return 1;
+}
+
+int ky_integers(const ky_call *call, const ky_services *services) {
+    const ky_product *product = call->nest->product;
+    const convolution *shape = (const convolution *)(call->scalars + call->nest->scalars);
+    if (!shape->product.rows) return 1;
+    integer_job job = {call,
+                       services,
+                       shape,
+                       (uint8_t *)ky_buffer(call, product->left) + shape->product.left_offset,
+                       ky_buffer(call, product->right),
+                       *(uint8_t *)ky_buffer(call, product->zeros)};
+#if defined __AVX2__
+    if (shape->mild) job.method = PAIRED;
+#endif
+#if defined HAS_FUSED
+    if (runs_fused()) job.method = FUSED;
+#endif
+    return shape->depthwise ? filter_depthwise(&job) : multiply(&job);
+}

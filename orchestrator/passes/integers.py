@@ -1,0 +1,205 @@
+"""Multiplies in integers where a product's data is bytes and its weights are known, for targets that can."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelyard.backends.base.errors import InputError
+from kernelyard.backends.costs import Machine
+from kernelyard.backends.ir.evaluate import fold
+from kernelyard.backends.ir.graph import Composite, Graph, Op, Tensor, fused_nodes
+from kernelyard.backends.ir.meanings import Array, unpacked
+from kernelyard.backends.ir.ops import Kind
+from kernelyard.backends.ir.sizes import product
+from kernelyard.orchestrator.ops.call import Call, axis_of
+from kernelyard.orchestrator.ops.expression import Value, Writer
+from kernelyard.orchestrator.ops.pooling import channels_first, channels_last
+from kernelyard.orchestrator.passes.panels import block_panels, integer_panels
+
+_SIGNS = ("nn.Dequantize", "nn.QuantizedMatMul", "nn.QuantizedConv", "nn.RoundToBytes")
+_BYTES = ("int8", "uint8")
+_POINTWISE = {"stride": (1, 1), "dilation": (1, 1), "pads": (0, 0, 0, 0), "groups": 1}
+_MOST_STEPS = 24
+"""Ops between a weight and the constants that it is made from."""
+_MOST_DEPTH = 2**31 // 255**2
+"""Of a product that is stated in floats, whose sums must not wrap."""
+
+
+class _NotIntegers(InputError):
+    """The product stays as it is stated."""
+
+
+class _Decoded(NamedTuple):
+    """An `nn.Dequantize` of bytes, and the views that lead from it to a product."""
+
+    op: Op
+    views: list[Op]
+
+
+def multiply_integers(graph: Graph, machine: Machine) -> Graph:
+    """The same results, with an `IntegerConv` or a `BlockMatMul` for each product that can be one."""
+    if graph.fused or not machine.integer_products or not any(op.name in _SIGNS for op in graph.ops):
+        return graph
+    makers = {y: op for op in graph.ops for y in op.outputs}
+    ops: list[Op] = []
+    for op in graph.ops:
+        replacement = [op]
+        if rewrite := _REWRITES.get(op.name):
+            call = Call([], {}, op.output.name, op.origin)
+            with suppress(InputError):  # the primitives' own rules say which sizes they can take
+                y = call.cast(rewrite(_Rewriter(Writer(call), makers), op).tensor, op.output.dtype)
+                replacement = [*call.ops, Op("Reshape", (y,), {"shape": op.output.shape}, op.output, op.origin)]
+        ops += replacement
+    return replace(graph, nodes=tuple(fused_nodes([("graph", ops)], graph.results)))
+
+
+def _need(condition: object) -> None:
+    if not condition:
+        raise _NotIntegers("it is not a product of bytes with known weights")
+
+
+def _known(x: Tensor, makers: Mapping[Tensor, Op], steps: int = _MOST_STEPS) -> Tensor:
+    """A constant, though the model may state it as a few ops on others."""
+    if x.value is not None:
+        return x
+    _need(steps and x in makers)
+    op, known = makers[x], {}
+    _need(op.kind in (Kind.VIEW, Kind.ELEMENTWISE, Kind.COMPOSITE))
+    for it in op.inputs:
+        known[it] = _known(it, makers, steps - 1)
+    for part in op.body if isinstance(op, Composite) else [op]:
+        _need(not isinstance(part, Composite))
+        folded = fold(Op(part.name, tuple(known.get(it, it) for it in part.inputs), part.attributes, part.output))
+        _need(folded)
+        known[part.output] = folded or x
+    return known[x]
+
+
+class _Rewriter:
+    """Each method raises `InputError` where it does not apply."""
+
+    def __init__(self, g: Writer, makers: Mapping[Tensor, Op]) -> None:
+        self._g, self._makers = g, makers
+
+    def _array(self, x: Tensor) -> Array:
+        _need(isinstance(x.size, int) and x.size)
+        shape: Any = x.shape
+        return np.broadcast_to(np.asarray(_known(x, self._makers).value), shape)
+
+    def _convolved(self, x: Value, zero: Value, weights: Array, zeros: Array, **slide: Any) -> Value:
+        """NHWC bytes and OHWI weights."""
+        g = self._g
+        _need(zero.tensor.size == 1 and zero.dtype == x.dtype and zeros.size in (1, len(weights)))
+        _need(zeros.dtype == weights.dtype and all(isinstance(it, int) for it in slide["pads"]))
+        _need(x.shape[3] == weights.shape[3] * slide["groups"] and len(weights) % slide["groups"] == 0)
+        if x.dtype == "int8":
+            x, zero = (g.BitwiseXor(g.cast(it, "uint8"), 128) for it in (x, zero))
+        panels, form = integer_panels(weights, np.broadcast_to(zeros.reshape(-1), len(weights)), slide["groups"])
+        return g.primitive("IntegerConv", x, g.constant(panels), g.reshape(zero, []), **slide, **form)
+
+    def _multiplied(self, x: Value, zero: Value, matrix: Array, zeros: Array) -> Any:
+        g, (depth, columns) = self._g, matrix.shape
+        rows = g.reshape(x, [product(x.shape[:-1]), 1, 1, depth])
+        y = self._convolved(rows, zero, matrix.T[:, None, None], zeros, **_POINTWISE)
+        return g.reshape(y, [*x.shape[:-1], columns])
+
+    def integer_product(self, op: Op) -> Any:
+        x, matrix, zero, zeros = op.inputs
+        _need(len(matrix.shape) == 2 and product(zeros.shape[:-1]) == 1)
+        return self._multiplied(Value(self._g, x), Value(self._g, zero), self._array(matrix), self._array(zeros))
+
+    def integer_convolution(self, op: Op) -> Any:
+        g, (image, filters, zero, zeros), how = self._g, op.inputs, op.attributes
+        _need(len(image.shape) in (3, 4))
+        x, weights = channels_last(g, Value(g, image)), np.moveaxis(self._array(filters), 1, -1)
+        if line := len(image.shape) == 3:
+            x, weights = g.reshape(x, [x.shape[0], 1, *x.shape[1:]]), weights[:, None]
+        pads = (0, 0) * line + tuple(it for both in zip(how["head"], how["tail"], strict=True) for it in both)
+        steps = {name: (1,) * line + tuple(how[name]) for name in ("stride", "dilation")}
+        y = self._convolved(x, Value(g, zero), weights, self._array(zeros), **steps, pads=pads, groups=how["groups"])
+        return channels_first(g, g.reshape(y, [y.shape[0], *y.shape[1 + line :]]))
+
+    def _decoded(self, x: Tensor) -> _Decoded:
+        views: list[Op] = []
+        while (op := self._makers.get(x)) and op.name in ("Reshape", "Transpose"):
+            views.insert(0, op)
+            x = op.inputs[0]
+        if not op or op.name != "nn.Dequantize" or op.inputs[0].dtype not in _BYTES or op.attributes["block_size"]:
+            raise _NotIntegers("it does not come from bytes")
+        return _Decoded(op, views)
+
+    def _data(self, source: _Decoded) -> tuple[Value, Value, Value]:
+        """The bytes, and their one scale and zero point."""
+        g = self._g
+        x, scale, *zero = (Value(g, it) for it in source.op.inputs)
+        _need(scale.tensor.size == 1)
+        for view in source.views:
+            x = g.primitive(view.name, x, **view.attributes)
+        return x, g.reshape(g.cast(scale, "float32"), []), zero[0] if zero else g.constant(0, x.dtype)
+
+    def _weights(self, source: _Decoded, axis: int) -> tuple[Array, Array, Array]:
+        """The bytes, and the scale and zero point of each index along an axis."""
+        codes, *parameters = map(self._array, source.op.inputs)
+        arrays = [codes]
+        for it in (*parameters, np.zeros((), codes.dtype))[:2]:
+            along = axis_of(source.op.attributes["axis"], codes.ndim) if it.size > 1 else codes.ndim - 1
+            arrays.append(np.broadcast_to(it.reshape([-1] + [1] * (codes.ndim - 1 - along)), codes.shape))
+        for view in source.views:
+            how = view.attributes
+            arrays = [it.transpose(how["perm"]) if "perm" in how else it.reshape(how["shape"]) for it in arrays]
+        firsts = []
+        for it in arrays[1:]:
+            lines = np.moveaxis(it, axis, 0)
+            first = lines[(slice(None), *[slice(1)] * (it.ndim - 1))]
+            _need(not any(lines.strides[1:]) or (lines == first).all())
+            firsts.append(first.reshape(-1))
+        _need(codes.size // len(firsts[0]) <= _MOST_DEPTH)
+        return arrays[0], firsts[0].astype(np.float32), firsts[1]
+
+    def _scaled(self, total: Value, scale: Value, scales: Array) -> Any:
+        g = self._g
+        return g.cast(total, "float32") * (scale * g.constant(scales[0] if (scales == scales[0]).all() else scales))
+
+    def product(self, op: Op) -> Any:
+        g, how = self._g, op.attributes
+        _need(len(op.output.shape) == 2 and not how["panel"])
+        left, right = map(self._decoded, op.inputs)
+        matrix, scales, zeros = self._weights(right, 0 if how["transpose_b"] else 1)
+        x, scale, zero = self._data(left)
+        x = g.transpose(x, [1, 0]) if how["transpose_a"] else x
+        return self._scaled(self._multiplied(x, zero, matrix.T if how["transpose_b"] else matrix, zeros), scale, scales)
+
+    def convolution(self, op: Op) -> Any:
+        _need(len(op.inputs) == 2)
+        left, right = map(self._decoded, op.inputs)
+        (weights, scales, zeros), (x, scale, zero) = self._weights(right, 0), self._data(left)
+        slide = {name: op.attributes[name] for name in _POINTWISE}
+        return self._scaled(self._convolved(x, zero, weights, zeros, **slide), scale, scales)
+
+    def block_product(self, op: Op) -> Any:
+        g, (x, codes, scales, zeros), how = self._g, op.inputs, op.attributes
+        rounding, bits, block = self._makers.get(x), how["bits"], how["block_size"]
+        if not rounding or rounding.name != "nn.RoundToBytes" or rounding.attributes["block_size"] != block:
+            raise _NotIntegers("its data must stay floats")
+        _need(how["transpose_b"] and codes.dtype == "uint8" and how["zero_form"] != "levels")
+        _need(codes.shape == (scales.shape[0], scales.shape[1] * (block * bits // 8)) and block % 16 == 0)
+        points: Array | None = self._array(zeros)
+        if how["zero_form"] == "packed":
+            points = unpacked(self._array(zeros), bits)[:, : scales.shape[1]]
+        usual = np.all(points == 2 ** (bits - 1))
+        _need(usual or how["zero_form"] == "packed")
+        panels, form = block_panels(self._array(codes), self._array(scales), None if usual else points)
+        rows = Value(g, rounding.inputs[0])
+        return g.primitive("BlockMatMul", rows, g.constant(panels), bits=bits, block_size=block, **form)
+
+
+_REWRITES = {
+    "nn.QuantizedMatMul": _Rewriter.integer_product,
+    "nn.QuantizedConv": _Rewriter.integer_convolution,
+    "MatMul": _Rewriter.product,
+    "Conv2D": _Rewriter.convolution,
+    "PackedMatMul": _Rewriter.block_product,
+}

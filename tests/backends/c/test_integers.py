@@ -1,0 +1,157 @@
+"""Products in integers, in odd shapes and with extreme codes, against the graphs as they are stated."""
+
+import os
+import platform
+import random
+import re
+
+import emulator
+import numpy as np
+import pytest
+
+import kernelyard
+from kernelyard.backends.c.family import CPU
+from kernelyard.backends.c.isa import choose
+from kernelyard.backends.ir.evaluate import evaluate
+from kernelyard.orchestrator.frontends.files import read_sources
+from kernelyard.orchestrator.passes.integers import multiply_integers
+
+
+def stated(g):
+    return next(read_sources([g])).graph
+
+
+def codes(rng, shape, dtype, spread="full"):
+    limits = np.iinfo(dtype)
+    middle = (limits.min + limits.max + 1) // 2
+    values = {"full": range(limits.min, limits.max + 1), "ends": [limits.min, limits.max, limits.max]}
+    values |= {"mild": [middle - 64, middle + 64, middle + 64], "nearly mild": [middle + 64, middle + 65]}
+    return np.asarray(rng.choice(values[spread], shape)).astype(dtype)
+
+
+def integer_case(seed):
+    """A graph, and some sets of its arguments."""
+    pick, rng, g = random.Random(seed).choice, np.random.default_rng(seed), kernelyard.Graph()
+    data, dtype, spread = (
+        pick(["uint8", "int8"]),
+        pick(["uint8", "int8"]),
+        pick(["full", "ends", "mild", "nearly mild"]),
+    )
+    filters, channels, groups = pick([1, 5, 16, 40, 70, 300]), pick([1, 3, 8, 37]), 1
+    if seed % 3 == 0:
+        channels = pick([1, 6, 64, 301, 1100])
+        shape, shapes = (channels, filters), [(rows, channels) for rows in (0, 1, 2, 7, pick([50, 200]))]
+    else:
+        filters, channels, groups = pick(
+            [(filters, channels, 1), (18, 4, 2), (6, 1, 3)] * (seed % 3 - 1) or [(0, 1, 0)]
+        )
+        filters, groups = (filters, groups) if groups else [pick([2, 16, 21, 100])] * 2
+        window = pick([(1, 1), (3, 3), (3, 3), (2, 5), (9,), (4,)])
+        shape = (filters, channels, *window)
+        shapes = [(n, channels * groups, *size[-len(window) :]) for n, *size in [(2, 5, 17), (1, 13, pick([20, 150]))]]
+    middle = np.array(128 * (dtype == "uint8"), dtype)
+    weights = codes(rng, shape, dtype, spread), pick([middle, codes(rng, (), dtype), codes(rng, filters, dtype)])
+    sizes = [f"n{axis}" if axis != 1 else size for axis, size in enumerate(shapes[0])]
+    operands = g.input("x", sizes, dtype=data), weights[0], g.input("zero", [], dtype=data), weights[1]
+    if seed % 3 == 0:
+        g.output(g.nn.QuantizedMatMul(*operands))
+    else:
+        choices = {"stride": [1, 1, 2, 3], "dilation": [1, 1, 2], "head": [0, 0, 1, 3], "tail": [0, 0, 2]}
+        g.output(
+            g.nn.QuantizedConv(*operands, groups=groups, **{k: [pick(v) for _ in window] for k, v in choices.items()})
+        )
+    return g, [(codes(rng, it, data, pick(["full", "ends"])), codes(rng, (), data)) for it in shapes]
+
+
+def block_case(seed):
+    """Each block of the data is whole numbers, of which one is 127, times a power of two; so no rounding can tie."""
+    pick, rng, g = random.Random(seed).choice, np.random.default_rng(seed), kernelyard.Graph()
+    bits, block, depth, columns = (
+        pick([4, 4, 8]),
+        pick([16, 32, 32, 64, 256]),
+        pick([1, 32, 77, 576]),
+        pick([1, 21, 70, 1100]),
+    )
+    blocks = -(-depth // block)
+    weights = codes(rng, (columns, blocks * block * bits // 8), "uint8", pick(["full", "ends"]))
+    scales = rng.standard_normal((columns, blocks), "f")
+    scales = pick([scales, scales.astype("e").astype("f"), (scales.view("i") & -65536).view("f")])
+    zeros = pick([np.float32([[2 ** (bits - 1)]]), codes(rng, (columns, -(-blocks * bits // 8)), "uint8")])
+    rounded = g.nn.RoundToBytes(g.input("x", ["n", depth]), block_size=block)
+    g.output(g.PackedMatMul(rounded, weights, scales, zeros, transpose_b=True, bits=bits, block_size=block))
+
+    def data(rows):
+        x = pick(
+            [
+                rng.integers(-126, 127, (rows, blocks, block)) + rng.uniform(-0.4, 0.4, block),
+                np.full((rows, blocks, block), 127.0),
+            ]
+        )
+        x[..., 0] = 127
+        x *= rng.choice([0, -1, 0.25, 8], (rows, blocks, 1))
+        return [x.reshape(rows, blocks * block)[:, :depth].astype("f")]
+
+    return g, [data(rows) for rows in (0, 1, 3, 4, 53)]
+
+
+@pytest.fixture(scope="module")
+def cases():
+    made = [
+        *map(integer_case, range(int(os.environ.get("N", 45)))),
+        *map(block_case, range(int(os.environ.get("N", 20)))),
+    ]
+    return [(g, [(it, *evaluate(stated(g), it).values()) for it in calls]) for g, calls in made]
+
+
+def check(cases, adopt=lambda program: program, **options):
+    programs = kernelyard.build([g for g, _ in cases], **options).programs
+    for number, (program, (_, calls)) in enumerate(zip(map(adopt, programs), cases, strict=True)):
+        for arguments, expected in calls:
+            assert_same(program(*arguments)[0], expected, f"case {number}, shape {arguments[0].shape}")
+
+
+def assert_same(actual, expected, message=""):
+    allowed = 2e-5 * abs(expected).max(initial=0) if expected.dtype == "float32" else 0
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=allowed, err_msg=message, strict=True)
+
+
+def test_the_primitives_mean_what_was_stated(cases):
+    for g, calls in cases:
+        graph = multiply_integers(stated(g), CPU)
+        assert sum(op.name in ("IntegerConv", "BlockMatMul") for op in graph.ops) == 1
+        assert_same(*evaluate(graph, calls[-1][0]).values(), calls[-1][1])
+
+
+def test_every_instruction_set(cases, warm_cache, any_cpu):
+    target, adopt = any_cpu
+    check(cases[:: 4 if target == "cpu:neon" else 1], adopt, target=target, cache_dir=warm_cache)
+
+
+@pytest.mark.parametrize("name", ["avx2", "avx512"])
+def test_without_vnni(cases, warm_cache, tmp_path, monkeypatch, name):
+    if choose(name).missing():
+        pytest.skip(f"this CPU lacks {name}")
+    (tmp_path / "cpuid.h").write_text("#include_next <cpuid.h>\n#define __get_cpuid_count(...) 0\n")
+    monkeypatch.setenv("CC", f"cc -I{tmp_path}")
+    check(cases, target=f"cpu:{name}", cache_dir=tmp_path / "cache")
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or bool(emulator.MISSING), reason="it needs a cross compiler and qemu"
+)
+@pytest.mark.parametrize("cpu", [emulator.WITH_DOT_PRODUCT, emulator.WITHOUT_DOT_PRODUCT])
+def test_aarch64_uses_dot_products_only_where_it_has_them(cases, warm_cache, tmp_path, cpu):
+    with emulator.under_qemu(tmp_path, cpu, ["-d", "in_asm", "-D", tmp_path / "trace"]) as machine:
+        check(cases[1::8], machine.adopt, target="cpu:neon", cache_dir=warm_cache)
+    sdot = re.search(r"\b4e[89]\w9[4-7]\w\w\b", (tmp_path / "trace").read_text())
+    assert bool(sdot) == (cpu == emulator.WITH_DOT_PRODUCT)
+
+
+@pytest.mark.parametrize("rows", [2, 9])
+def test_a_row_that_is_not_finite_gives_nan_and_spoils_no_other(warm_cache, rows):
+    g, weights = kernelyard.Graph(), (np.full((3, 32), 0x99, "uint8"), np.ones((3, 2), "f"), np.float32([[8]]))
+    rounded = g.nn.RoundToBytes(g.input("x", ["n", 64]), block_size=32)
+    g.output(g.PackedMatMul(rounded, *weights, transpose_b=True, bits=4, block_size=32))
+    [program], x = kernelyard.build(g, cache_dir=warm_cache).programs, np.ones((rows, 64), "f")
+    for x[0, 35] in (np.nan, np.inf, -np.inf):
+        np.testing.assert_allclose(program(x)[0], [[np.nan] * 3] + [[64] * 3] * (rows - 1), rtol=1e-6)
