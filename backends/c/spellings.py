@@ -2,7 +2,7 @@
 
 from kernelyard.backends.ir.dtypes import FLOATS, INTEGERS
 
-_BYTES = ("int8", "uint8")
+_NARROW = {"int8": 8, "uint8": 8, "int16": 16, "uint16": 16}
 
 
 def _lanewise(function: str, arity: int = 2) -> str:
@@ -100,10 +100,10 @@ def _cast(name: str, source: str, target: str) -> str:
     if source in FLOATS and target in INTEGERS:
         source = "int64" if target == "uint32" else "int32"
         name = f"ky_to_{source}({name})"
-    if source == "int32" and target in _BYTES:
-        return f"ky_to_bytes({name}, {target})"
-    if source in _BYTES and target in ("int32", "float32"):
-        return f"ky_from_{source}({name}, {target})"
+    if source == "int32" and target in _NARROW:
+        return f"ky_narrowed({name}, {_NARROW[target]}, {target})"
+    if source in _NARROW and target in ("int32", "float32"):
+        return f"ky_from_{source.rstrip('168')}({name}, {_NARROW[source]}, {target})"
     return f"ky_convert({name}, ky_{target})"
 
 

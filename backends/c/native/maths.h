@@ -68,16 +68,10 @@ KY_INLINE ky_float32 ky_smaller(ky_float32 a, ky_float32 b) { return KY_EXTREME(
 KY_INLINE ky_float32 ky_with_nans(ky_float32 y, ky_float32 x) { return (ky_float32)((ky_int32)y | (x != x)); }
 #endif
 
-/* Casts between bytes and 32-bit numbers. NEON has no register of four bytes, so a compiler goes lane by lane. */
-#if defined KY_NEON
-#define ky_to_bytes(x, dtype) (ky_##dtype) ky_narrow_8((ky_int32)(x))
-#define ky_from_uint8(x, dtype) ky_convert(ky_widen_8((ky_int8)(x)), ky_##dtype)
-#define ky_from_int8(x, dtype) ky_convert(ky_widen_8(x) << 24 >> 24, ky_##dtype)
-#else
-#define ky_to_bytes(x, dtype) ky_convert(x, ky_##dtype)
-#define ky_from_uint8 ky_to_bytes
-#define ky_from_int8 ky_to_bytes
-#endif
+/* Casts between narrow integers and 32-bit numbers, which a compiler would do lane by lane. */
+#define ky_narrowed(x, bits, dtype) (ky_##dtype) ky_narrow_##bits((ky_int32)(x))
+#define ky_from_uint(x, bits, dtype) ky_convert(ky_widen_##bits((ky_int##bits)(x)), ky_##dtype)
+#define ky_from_int(x, bits, dtype) ky_convert(ky_widen_##bits(x) << (32 - bits) >> (32 - bits), ky_##dtype)
 
 /* A float that does not fit gives the most negative integer, on every target. AArch64 by itself would saturate. */
 #if defined __aarch64__

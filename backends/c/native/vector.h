@@ -209,6 +209,21 @@ KY_INLINE ky_int32 ky_widen_8(ky_int8 v) { return KY_INSTRUCTION("vpmovzxbd", ky
 KY_INLINE ky_int32 ky_widen_16(ky_int16 v) { return KY_INSTRUCTION("vpmovzxwd", ky_int32, v); }
 KY_INLINE ky_int8 ky_narrow_8(ky_int32 v) { return KY_INSTRUCTION("vpmovdb", ky_int8, v); }
 KY_INLINE ky_int16 ky_narrow_16(ky_int32 v) { return KY_INSTRUCTION("vpmovdw", ky_int16, v); }
+#elif defined __AVX2__
+KY_INLINE ky_int32 ky_widen_8(ky_int8 v) { return KY_INSTRUCTION("vpmovzxbd", ky_int32, (int64_t)v); }
+KY_INLINE ky_int32 ky_widen_16(ky_int16 v) { return KY_INSTRUCTION("vpmovzxwd", ky_int32, v); }
+KY_INLINE ky_int8 ky_narrow_8(ky_int32 v) {
+    int64_t bytes;
+    __asm__("vpshufb %2, %1, %1\n vextracti128 $1, %1, %0\n vpunpckldq %0, %x1, %0"
+            : "=&x"(bytes), "+x"(v)
+            : "x"((ky_int32){0} + 0x0c080400));
+    return (ky_int8)bytes;
+}
+KY_INLINE ky_int16 ky_narrow_16(ky_int32 v) {
+    ky_int16 halves;
+    __asm__("vextracti128 $1, %1, %0\n vpackusdw %0, %x1, %0" : "=&x"(halves) : "x"(v & 0xffff));
+    return halves;
+}
 #elif defined KY_NEON
 KY_INLINE ky_int32 ky_widen_16(ky_int16 v) { return KY_INSTRUCTION("uxtl %0.4s, %1.4h", ky_int32, v); }
 KY_INLINE ky_int32 ky_widen_8(ky_int8 v) {
