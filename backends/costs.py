@@ -33,7 +33,7 @@ class Machine:
     strips: bool = False
     """Whether a chain of convolutions can gain by running a strip of rows at a time, within a core's cache."""
     integer_products: bool = False
-    """Whether the target has the primitives `IntegerConv` and `BlockMatMul`."""
+    """Whether the target has the primitives `IntegerConv`, `IntegerMatMul` and `BlockMatMul`."""
     widest_attention: float = 0
     """The most features in a head of an attention that the target takes whole. Dynamic features count as infinite."""
 

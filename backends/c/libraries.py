@@ -25,9 +25,7 @@ class Recipe(NamedTuple):
 # A nest goes to the first row that runs it.
 RECIPES = {
     Library("ky_convolutions"): Recipe(("convolutions.c",), 1.5, lambda it: it.product and it.product.op == "Conv2D"),
-    Library("ky_integers"): Recipe(
-        ("integers.c",), 0.8, lambda nest: nest.product and nest.product.op == "IntegerConv"
-    ),
+    Library("ky_integers"): Recipe(("integers.c",), 0.8, lambda it: it.product and it.product.dtype == "uint8"),
     Library("ky_blocks"): Recipe(("blocks.c",), 0.7, lambda nest: nest.product and nest.product.op == "BlockMatMul"),
     PRODUCTS: Recipe(("products.c",), 1.2, lambda nest: nest.product),
     RUNTIME: Recipe(("python.c", "mindspore.c", "profile.c"), 0.7),

@@ -18,7 +18,7 @@ from kernelyard.backends.c.specialise import FixedNumbers, fixed_numbers
 from kernelyard.backends.costs import COSTS
 from kernelyard.backends.generators import split_at_barriers, split_to_fit
 from kernelyard.backends.ir.dtypes import ITEMSIZE
-from kernelyard.backends.loops.kernel import Encoding, Kernel, Nest, running
+from kernelyard.backends.loops.kernel import NO_BUFFER, Encoding, Kernel, Nest, running
 
 # Past these, compile time grows faster than the kernel, and pointers no longer fit registers or the prefetcher.
 MOST_VALUES = 1024
@@ -26,7 +26,14 @@ MOST_OPERANDS = 96
 MOST_AXES = 32
 
 _WORTH_OPTIMISING = 14
-_GEOMETRY_WORDS = {"MatMul": 16, "Conv2D": 29, "PackedMatMul": 16, "IntegerConv": 32, "BlockMatMul": 20}
+_GEOMETRY_WORDS = {
+    "MatMul": 16,
+    "Conv2D": 29,
+    "PackedMatMul": 16,
+    "IntegerConv": 32,
+    "IntegerMatMul": 18,
+    "BlockMatMul": 20,
+}
 _PACKING_WORDS = 5
 
 
@@ -131,8 +138,8 @@ def _nest(nest: Nest, turned: int, known: FixedNumbers | None, isa: Isa, functio
         lines.append(f"     .slot_count = {len(slots)}, .slots = (const ky_slot[]){{{rows}}},")
     if product := nest.product:
         fields = f"{product.op == 'Conv2D':d}, KY_{product.dtype.upper()}, {product.left}, {product.right}"
-        if product.op == "IntegerConv":
-            fields = f".left = {product.left}, .right = {product.right}, .zeros = {product.zero}"
+        if product.zero != NO_BUFFER:
+            fields = f"{product.op == 'IntegerConv':d}, 0, {product.left}, {product.right}, .zeros = {product.zero}"
         if code := product.encoding:
             fields += f", {_decoder(code, functions)}, {code.bits}, {code.scales}, {code.zeros}"
             if code.bits == 8 and code.zero_form == "float":

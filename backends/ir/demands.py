@@ -80,6 +80,7 @@ RULES: dict[Callable[..., Shape], Callable[..., Iterable[Size]]] = {
     shapes.attention: _attention,
     shapes.conv2d: _conv2d,
     shapes.integer_conv: lambda y, *operands, **_: [size * -1 + 1 for size in y[1:3]],
+    shapes.integer_matmul: lambda y, a, b, zeros: _matmul(y, a, b, transpose_a=False, transpose_b=False),
     shapes.block_matmul: _nothing,
     **dict.fromkeys((shapes.cast, shapes.transpose, shapes.reduction, shapes.pad, shapes.unpad), _nothing),
     **dict.fromkeys((shapes.gather, shapes.one_hot, shapes.position, shapes.scan, shapes.packed_matmul), _nothing),

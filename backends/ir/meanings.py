@@ -255,6 +255,11 @@ def integer_conv(
     return conv2d(x - zero.astype(np.float64), weights, **slide, groups=groups, dtype="").astype(np.int64)
 
 
+def integer_matmul(a: Array, b: Array, zeros: Array) -> Any:
+    """`zeros` has the zero point of `a`, and then the bits of that of `b`, or of each of its columns."""
+    return ((a - np.float64(zeros[0])) @ (b - zeros[1:].view(b.dtype).astype(np.float64))).astype(np.int64)
+
+
 def block_matmul(
     a: Array, panels: Array, *, columns: int, bits: int, block_size: int, scale_dtype: str, has_zeros: bool
 ) -> Any:

@@ -149,6 +149,9 @@ PRIMITIVES: dict[str, Primitive] = {
     "IntegerConv": Primitive(
         Kind.PRODUCT, "xxx", frozenset({"uint8"}), meanings.integer_conv, shapes.integer_conv, "int32"
     ),
+    "IntegerMatMul": Primitive(
+        Kind.PRODUCT, "xqx", frozenset({"uint8"}), meanings.integer_matmul, shapes.integer_matmul, "int32"
+    ),
     "BlockMatMul": Primitive(Kind.PRODUCT, "xq", frozenset({"float32"}), meanings.block_matmul, shapes.block_matmul),
     "Attention": Primitive(Kind.PRODUCT, "xxxm", _PRODUCT_DTYPES, meanings.attention, shapes.attention, "float32"),
     "Conv2D": Primitive(Kind.PRODUCT, "xx", _PRODUCT_DTYPES, meanings.conv2d, shapes.conv2d, quantised="xqxx"),

@@ -244,6 +244,12 @@ def integer_conv(
     return result
 
 
+def integer_matmul(a: Shape, b: Shape, zeros: Shape) -> Shape:
+    result = matmul(a, b, False, False, 0, "int32")
+    _require(zeros in ((2,), (result[-1] + 1,)), "zero points of shape {} do not go with shape {}", zeros, b)
+    return result
+
+
 def block_matmul(
     a: Shape, panels: Shape, *, columns: int, bits: int, block_size: int, scale_dtype: str, has_zeros: bool
 ) -> Shape:

@@ -138,7 +138,7 @@ def _product(op: Op, buffers: list[int]) -> Product:
     left, right, *parameters = buffers
     if op.name == "Attention":
         return Product(op.name, left, right, op.inputs[0].dtype, attending=attending(op, *parameters))
-    if op.name == "IntegerConv":
+    if op.output.dtype == "int32":
         return Product(op.name, left, right, op.inputs[0].dtype, zero=parameters[0])
     form = (op.attributes.get(*it) for it in (("bits", 8), ("transpose_b", True), ("zero_form", "float")))
     encoding = Encoding._make([op.inputs[1].dtype, *form, *parameters]) if parameters else None

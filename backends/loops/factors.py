@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kernelyard.backends.ir.graph import Op, Tensor
 from kernelyard.backends.ir.ops import Kind
 from kernelyard.backends.ir.shapes import SCALE_BYTES
-from kernelyard.backends.ir.sizes import Shape, Size, dense_strides, product, quotient
+from kernelyard.backends.ir.sizes import Shape, Size, dense_strides, derive, product, quotient
 from kernelyard.backends.loops import index
 from kernelyard.backends.loops.index import Index, NotFusible
 from kernelyard.backends.loops.kernel import Geometry
@@ -39,6 +39,10 @@ def factors(op: Op, producers: Mapping[Tensor, Op]) -> tuple[tuple[Tensor, ...],
     left, right = (list(views_of(operand, producers))[::-1] for operand in op.inputs[:2])
     if op.name in ("IntegerConv", "BlockMatMul"):
         return _product_in_panels(op, left)
+    if op.name == "IntegerMatMul":
+        plain = Op(op.name, op.inputs[:2], dict.fromkeys(("panel", "transpose_a", "transpose_b"), 0), op.output)
+        (sources, geometry), (_, b, zeros) = _matrix_product(plain, left, right), op.inputs
+        return (*sources, zeros), geometry._replace(packing=(128 * (b.dtype == "uint8"), int(zeros.size != 2)))
     if op.name == "PackedMatMul":
         return _packed_product(op, left, right)
     return _convolution(op, left, right) if op.name == "Conv2D" else _matrix_product(op, left, right)
@@ -145,5 +149,6 @@ def _product_in_panels(op: Op, lefts: list[View]) -> tuple[tuple[Tensor, ...], G
     else:
         form = [how["bits"], how["block_size"], list(SCALE_BYTES).index(how["scale_dtype"]), how["has_zeros"]]
     sizes = groups, product(pixels), count // groups, channels // groups * product(how.get("window", ()))
-    geometry = Geometry(*sizes, (0, 0, 0), (0, 0, 0), panel, (1, 0, 0, a.offset, 0), window, tuple(map(int, form)))
+    placing = 1, channels // groups, derive("div", panels.size, groups), a.offset, 0
+    geometry = Geometry(*sizes, (0, channels, 1), (0, 0, 0), panel, placing, window, tuple(map(int, form)))
     return (a.source, panels, *zero), geometry

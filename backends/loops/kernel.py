@@ -100,7 +100,7 @@ class Product(NamedTuple):
     encoding: Encoding | None = None
     attending: Attending | None = None
     zero: int = NO_BUFFER
-    """The zero point of an `IntegerConv`'s data."""
+    """The zero points of a product in integers."""
 
     @property
     def buffers(self) -> tuple[int, ...]:
@@ -194,7 +194,8 @@ class Geometry(NamedTuple):
     packing: tuple[Size, ...] = ()
     """For a quantised right operand, whose strides count codes: the depth of a block, then the strides of the scales
     and of the zero points, each along blocks and columns. For an `IntegerConv` or a `BlockMatMul`, whose `panel` is a
-    panel's bytes: the attributes that describe its weights."""
+    panel's bytes: the attributes that describe its weights. For an `IntegerMatMul`: the bit that makes its right
+    operand signed, and whether each column has a zero point."""
 
 
 class AttentionGeometry(NamedTuple):

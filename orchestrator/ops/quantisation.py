@@ -144,12 +144,12 @@ def _in_a_batch_of_parts(g: Writer, a: Value, b: Value) -> Any:
         x = padded(g, g.reshape(x, [*batch, lines, depth]), [0] * (rank + 2), [0] * (rank + 1) + [spare])
         return g.transpose(g.reshape(x, [*batch, lines, parts, length]), [*range(rank), rank + 1, rank, rank + 2])
 
-    left, right = divided(a, product(rows)), divided(_swapped(g, b), product(columns))
-    total = g.ReduceSum(g.cast(matmul(g, left, _swapped(g, right)), "int32"), axis=-3)
+    left, right = divided(a, product(rows)), divided(swapped(g, b), product(columns))
+    total = g.ReduceSum(g.cast(matmul(g, left, swapped(g, right)), "int32"), axis=-3)
     return g.reshape(total, [*total.shape[:-2], *rows, *columns])
 
 
-def _swapped(g: Writer, x: Value) -> Any:
+def swapped(g: Writer, x: Value) -> Any:
     axes = list(range(len(x.shape)))
     return g.transpose(x, axes[:-2] + axes[:-3:-1])
 

@@ -163,12 +163,30 @@ def lstm(
     if sorted(order) != [0, 1, 2, 3]:
         raise InputError(f"the order {list(order)} must give each of four gates a place")
     weights, recurrence, h, c = _agreeing(g, 4, x, weights, recurrence, h, c)
+    given, how = _linear(g, x, weights) + bias, (activations, clip, reverse, coupled, order)
+    return lstm_steps(g, given, lambda h: _linear(g, h, recurrence), [h, c], lengths, peepholes, *how)
+
+
+def lstm_steps(
+    g: Writer,
+    inputs: Value,
+    recur: Function,
+    state: Values,
+    lengths: Value | None,
+    peepholes: Value | None,
+    activations: Activations,
+    clip: float | None,
+    reverse: bool,
+    coupled: bool,
+    order: Sequence[int] = range(4),
+) -> Any:
+    """`inputs` are already projected, and `recur` projects a step's last output."""
     (f, squash, _), emit = _functions(g, activations, 3, clip), _functions(g, activations, 3, None)[2]
-    hidden = h.shape[1]
+    hidden = state[0].shape[1]
     peeps = None if peepholes is None else _gates(g, g.reshape(peepholes, [hidden * 3]), 3, hidden)
 
     def cell(given: Value, h: Value, c: Value) -> list[Any]:
-        stored = _gates(g, _linear(g, h, recurrence) + given, 4, hidden)
+        stored = _gates(g, recur(h) + given, 4, hidden)
         gates = [stored[place] for place in order]
 
         def gate(number: int, c: Value) -> Any:
@@ -178,4 +196,4 @@ def lstm(
         c = (1 - taken if coupled else gate(2, c)) * c + taken * squash(gates[3])
         return [gate(1, c) * emit(c), c]
 
-    return _stepped(g, cell, _linear(g, x, weights) + bias, [h, c], lengths, reverse)
+    return _stepped(g, cell, inputs, state, lengths, reverse)

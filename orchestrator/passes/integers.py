@@ -1,4 +1,4 @@
-"""Multiplies in integers where a product's data is bytes and its weights are known, for targets that can."""
+"""Multiplies in integers where both of a product's operands are bytes, for targets that can."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,6 +17,7 @@ from kernelyard.backends.ir.sizes import product
 from kernelyard.orchestrator.ops.call import Call, axis_of
 from kernelyard.orchestrator.ops.expression import Value, Writer
 from kernelyard.orchestrator.ops.pooling import channels_first, channels_last
+from kernelyard.orchestrator.ops.quantisation import swapped
 from kernelyard.orchestrator.passes.panels import block_panels, integer_panels
 
 _SIGNS = ("nn.Dequantize", "nn.QuantizedMatMul", "nn.QuantizedConv", "nn.RoundToBytes")
@@ -40,25 +41,26 @@ class _Decoded(NamedTuple):
 
 
 def multiply_integers(graph: Graph, machine: Machine) -> Graph:
-    """The same results, with an `IntegerConv` or a `BlockMatMul` for each product that can be one."""
+    """The same results, with an integer primitive for each product that can be one. Known weights are packed now."""
     if graph.fused or not machine.integer_products or not any(op.name in _SIGNS for op in graph.ops):
         return graph
     makers = {y: op for op in graph.ops for y in op.outputs}
     ops: list[Op] = []
     for op in graph.ops:
         replacement = [op]
-        if rewrite := _REWRITES.get(op.name):
+        for rewrite in _REWRITES.get(op.name, ()):
             call = Call([], {}, op.output.name, op.origin)
             with suppress(InputError):  # the primitives' own rules say which sizes they can take
                 y = call.cast(rewrite(_Rewriter(Writer(call), makers), op).tensor, op.output.dtype)
                 replacement = [*call.ops, Op("Reshape", (y,), {"shape": op.output.shape}, op.output, op.origin)]
+                break
         ops += replacement
     return replace(graph, nodes=tuple(fused_nodes([("graph", ops)], graph.results)))
 
 
 def _need(condition: object) -> None:
     if not condition:
-        raise _NotIntegers("it is not a product of bytes with known weights")
+        raise _NotIntegers("it is not a product of bytes that the primitive takes")
 
 
 def _known(x: Tensor, makers: Mapping[Tensor, Op], steps: int = _MOST_STEPS) -> Tensor:
@@ -89,14 +91,17 @@ class _Rewriter:
         shape: Any = x.shape
         return np.broadcast_to(np.asarray(_known(x, self._makers).value), shape)
 
+    def _unsigned(self, x: Value) -> Any:
+        """Signed bytes are raised by 128."""
+        return self._g.BitwiseXor(self._g.cast(x, "uint8"), 128) if x.dtype == "int8" else x
+
     def _convolved(self, x: Value, zero: Value, weights: Array, zeros: Array, **slide: Any) -> Value:
         """NHWC bytes and OHWI weights."""
         g = self._g
         _need(zero.tensor.size == 1 and zero.dtype == x.dtype and zeros.size in (1, len(weights)))
         _need(zeros.dtype == weights.dtype and all(isinstance(it, int) for it in slide["pads"]))
         _need(x.shape[3] == weights.shape[3] * slide["groups"] and len(weights) % slide["groups"] == 0)
-        if x.dtype == "int8":
-            x, zero = (g.BitwiseXor(g.cast(it, "uint8"), 128) for it in (x, zero))
+        x, zero = self._unsigned(x), self._unsigned(zero)
         panels, form = integer_panels(weights, np.broadcast_to(zeros.reshape(-1), len(weights)), slide["groups"])
         return g.primitive("IntegerConv", x, g.constant(panels), g.reshape(zero, []), **slide, **form)
 
@@ -105,6 +110,19 @@ class _Rewriter:
         rows = g.reshape(x, [product(x.shape[:-1]), 1, 1, depth])
         y = self._convolved(rows, zero, matrix.T[:, None, None], zeros, **_POINTWISE)
         return g.reshape(y, [*x.shape[:-1], columns])
+
+    def _of_data(self, a: Value, b: Value, a_zero: Value, b_zero: Value) -> Value:
+        g = self._g
+        _need(a_zero.tensor.size == product(b_zero.shape[:-1]) == 1 and isinstance(b_zero.tensor.size, int))
+        _need((a.dtype, b.dtype) == (a_zero.dtype, b_zero.dtype) and 0 not in (*a.shape, *b.shape))
+        zeros = (g.reshape(it, [it.tensor.size]) for it in (self._unsigned(a_zero), g.cast(b_zero, "uint8")))
+        return g.primitive("IntegerMatMul", self._unsigned(a), b, g.Concat(*zeros, axis=0))
+
+    def integer_product_of_data(self, op: Op) -> Any:
+        g = self._g
+        a, b, *zeros = (Value(g, it) for it in op.inputs)
+        _need(len(b.shape) == 2 or (len(b.shape) > 2 and a.shape[:-2] == b.shape[:-2]))
+        return self._of_data(g.reshape(a, [product(a.shape[:-1]), b.shape[0]]) if len(b.shape) == 2 else a, b, *zeros)
 
     def integer_product(self, op: Op) -> Any:
         x, matrix, zero, zeros = op.inputs
@@ -172,6 +190,13 @@ class _Rewriter:
         x = g.transpose(x, [1, 0]) if how["transpose_a"] else x
         return self._scaled(self._multiplied(x, zero, matrix.T if how["transpose_b"] else matrix, zeros), scale, scales)
 
+    def product_of_data(self, op: Op) -> Any:
+        g, how = self._g, op.attributes
+        (a, a_scale, a_zero), (b, b_scale, b_zero) = (self._data(self._decoded(it)) for it in op.inputs)
+        a, b = (swapped(g, it) if how[flag] else it for it, flag in ((a, "transpose_a"), (b, "transpose_b")))
+        _need(not how["panel"] and isinstance(depth := a.shape[-1], int) and depth <= _MOST_DEPTH)
+        return g.cast(self._of_data(a, b, a_zero, b_zero), "float32") * (a_scale * b_scale)
+
     def convolution(self, op: Op) -> Any:
         _need(len(op.inputs) == 2)
         left, right = map(self._decoded, op.inputs)
@@ -197,9 +222,9 @@ class _Rewriter:
 
 
 _REWRITES = {
-    "nn.QuantizedMatMul": _Rewriter.integer_product,
-    "nn.QuantizedConv": _Rewriter.integer_convolution,
-    "MatMul": _Rewriter.product,
-    "Conv2D": _Rewriter.convolution,
-    "PackedMatMul": _Rewriter.block_product,
+    "nn.QuantizedMatMul": (_Rewriter.integer_product, _Rewriter.integer_product_of_data),
+    "nn.QuantizedConv": (_Rewriter.integer_convolution,),
+    "MatMul": (_Rewriter.product, _Rewriter.product_of_data),
+    "Conv2D": (_Rewriter.convolution,),
+    "PackedMatMul": (_Rewriter.block_product,),
 }

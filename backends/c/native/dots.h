@@ -157,7 +157,9 @@ typedef struct {
 
 /* See Geometry in loops/kernel.py. */
 typedef struct {
-    int64_t groups, rows, columns, depth, strides[6], panel_bytes, placing[3], left_offset, right_offset;
+    int64_t groups, rows, columns, depth;
+    int64_t left_batch, left_row, left_depth, right_batch, right_depth, right_column, panel_bytes;
+    int64_t inner, left_outer, right_outer, left_offset, right_offset;
 } geometry;
 
 /* How many blocks of rows give the threads equal shares, with `across` tasks in each. */

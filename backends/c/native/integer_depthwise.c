@@ -19,10 +19,7 @@ static void widen_line(const integer_job *job, ky_int32 *to, const uint8_t *from
     const uint64_t width = from ? job->shape->image.width : 0;
     const ky_int32 padding = ky_splat_int32(job->zero), flip = biased((ky_int32){0}, job->method);
     for (int64_t first = 0; first < ky_min(apart, count); first++) {
-#define PIXEL(x)            \
-    ((uint64_t)(x) >= width \
-         ? padding          \
-         : ky_widen_8(n == KY_LANES ? KY_WHOLE(8, from + (x) * channels) : ky_load_8(from + (x) * channels, n)))
+#define PIXEL(x) ((uint64_t)(x) >= width ? padding : widened(from + (x) * channels, n))
         const int64_t x = left + first;
         ky_int32 last = PIXEL(x + 2 * apart), older = PIXEL(x + apart), old = older | last << 8;
         older = PIXEL(x) | older << 8;

@@ -3,6 +3,7 @@
  * A task is some rows of the result by a few panels. Its rows are read where they lie, or else their windows are first
  * copied side by side. The bytes are multiplied as they are, and the zero points are put in through sums. */
 #include "integer_depthwise.c"
+#include "integer_packing.c"
 
 enum { MOST_ROWS = 192, MOST_LEFT_BYTES = 1 << 18, CACHED_WEIGHTS = 1 << 14, FEW_ROWS = 2, WIDE = 64 };
 
@@ -136,6 +137,8 @@ static void copy_windows(const integer_job *job, uint8_t *to, int64_t group, int
     }
 }
 
+KY_INLINE int64_t steps_of(const geometry *shape) { return ky_max(1, ky_ceil_div(shape->depth, 4)); }
+
 /* Each row's sum, less its zero points. */
 static void sum_rows(const integer_job *job, int32_t *to, const uint8_t *from, int64_t rows, int64_t steps) {
     for (; rows--; from += job->pitch) {
@@ -154,72 +157,93 @@ static void centre(const strips *work, const int32_t *row_sums, int64_t columns)
     }
 }
 
-/* A thread's scratch. */
+/* A thread's scratch. An IntegerMatMul's panels follow its windows. */
 typedef struct {
     int32_t sums[MOST_SUMS], row_sums[MOST_ROWS];
     int64_t prepared; /* the block of rows that `row_sums` and `windows` are for */
     _Alignas(64) uint8_t windows[];
 } scratch;
 
+KY_INLINE int64_t window_bytes(const integer_job *job) {
+    return job->in_place ? 0 : ky_round_up(job->height * job->pitch, STEP) + STEP;
+}
+
+/* A task's place in the nest, and its operands. */
+typedef struct {
+    int64_t row, rows, column, columns;
+    const uint8_t *left;
+    const char *right;
+} task;
+
+/* A convolution's groups lie side by side in the nest, and a batch's matrices follow one another down its rows. */
+static task prepare(const integer_job *job, scratch *own, int64_t number) {
+    const geometry *shape = &job->shape->product;
+    const int64_t block = number / job->across, group = block / job->down, row = block % job->down * job->height;
+    const int64_t rows = ky_min(job->height, shape->rows - row), column = number % job->across * job->width;
+    const int64_t outer = group / shape->inner, inner = group % shape->inner;
+    const uint8_t *left = job->image + outer * shape->left_outer + inner * shape->left_batch + row * shape->left_row;
+    const char *right = job->weights + outer * shape->right_outer + inner * shape->right_batch;
+    task it = {row, rows, column, ky_min(job->width, shape->columns - column), job->in_place ? left : own->windows};
+    if (own->prepared != block) {
+        if (!job->in_place)
+            job->zeros ? copy_rows(job, own->windows, left, rows) : copy_windows(job, own->windows, group, row, rows);
+        if (!job->shape->centred) sum_rows(job, own->row_sums, it.left, rows, steps_of(shape));
+        own->prepared = block;
+    }
+    if (job->zeros) {
+        it.row += group * shape->rows, it.right = (char *)own->windows + window_bytes(job);
+        pack_panels(job, (char *)it.right, right, column, it.columns);
+    } else {
+        it.column += group * shape->columns, it.right = right + column / PANEL * shape->panel_bytes;
+    }
+    return it;
+}
+
 static void multiply_tasks(const void *context, int64_t begin, int64_t end, int thread) {
     const integer_job *job = context;
-    const geometry *shape = &job->shape->product;
     scratch *own = (scratch *)scratch_of(job, thread);
-    const int64_t steps = ky_ceil_div(shape->depth, 4), pitch = shape->panel_bytes;
+    const int64_t steps = steps_of(&job->shape->product), pitch = job->shape->product.panel_bytes;
     for (; begin < end; begin++) {
-        const int64_t block = begin / job->across, group = block / job->down, first = block % job->down * job->height;
-        const int64_t rows = ky_min(job->height, shape->rows - first), column = begin % job->across * job->width;
-        const int64_t columns = ky_min(job->width, shape->columns - column), panels = ky_ceil_div(columns, PANEL);
-        const uint8_t *left = job->in_place ? job->image + first * job->pitch + group * shape->depth : own->windows;
-        if (own->prepared != block) {
-            if (!job->in_place) copy_windows(job, own->windows, group, first, rows);
-            if (!job->shape->centred) sum_rows(job, own->row_sums, left, rows, steps);
-            own->prepared = block;
-        }
-        const char *right = job->weights + (group * ky_ceil_div(shape->columns, PANEL) + column / PANEL) * pitch;
-        const int64_t turns =
-            ky_ceil_div(rows, STRIP_ROWS) * steps * ky_ceil_div(panels * PANEL_VECTORS, STRIP_VECTORS);
-        strips work = {.steps = steps,
-                       .sum_pitch = panels * PANEL,
-                       .left_pitch = job->pitch,
-                       .right_pitch = pitch,
-                       .zero = job->zero,
-                       .ahead = spread_over(right + panels * pitch, panels * pitch, turns)};
-        if (job->across == 1) work.ahead = spread_over((char *)left + rows * job->pitch, rows * job->pitch, turns);
-        const int64_t together = ky_max(1, MOST_SUMS / 2 / STRIP_ROWS / work.sum_pitch) * STRIP_ROWS;
-        for (int64_t row = 0; row < rows; row += together) {
-            work.rows = ky_min(together, rows - row), work.left = left + row * job->pitch;
+        const task it = prepare(job, own, begin);
+        const int64_t panels = ky_ceil_div(it.columns, PANEL), width = panels * PANEL;
+        const int64_t turns = ky_ceil_div(it.rows, STRIP_ROWS) * steps * ky_ceil_div(width, STRIP_VECTORS * KY_LANES);
+        strips work = {.steps = steps, .sum_pitch = width, .left_pitch = job->pitch, .right_pitch = pitch};
+        work.zero = job->zero;
+        work.ahead = job->across > 1 ? spread_over(it.right + panels * pitch, panels * pitch, turns)
+                                     : spread_over((char *)it.left + it.rows * job->pitch, it.rows * job->pitch, turns);
+        const int64_t together = ky_max(1, MOST_SUMS / 2 / STRIP_ROWS / width) * STRIP_ROWS;
+        for (int64_t row = 0; row < it.rows; row += together) {
+            work.rows = ky_min(together, it.rows - row), work.left = it.left + row * job->pitch;
             for (int64_t done = 0; done < panels;) {
-                work.sums = own->sums + done * PANEL, work.right = right + done * pitch;
+                work.sums = own->sums + done * PANEL, work.right = it.right + done * pitch;
                 done += MULTIPLIERS[job->method](&work, panels - done);
             }
-            work.sums = own->sums, work.right = right;
-            if (!job->shape->centred) centre(&work, own->row_sums + row, columns);
-            job->services->finish(job->call, (ky_cursor){(char *)own->sums, 4 * work.sum_pitch, 4}, first + row,
-                                  work.rows, group * shape->columns + column, columns, staging_of(job, thread));
+            work.sums = own->sums, work.right = it.right;
+            if (!job->shape->centred) centre(&work, own->row_sums + row, it.columns);
+            job->services->finish(job->call, (ky_cursor){(char *)own->sums, 4 * width, 4}, it.row + row, work.rows,
+                                  it.column, it.columns, staging_of(job, thread));
         }
     }
 }
 
 static int multiply(integer_job *job) {
-    const convolution *shape = job->shape;
-    const geometry *size = &shape->product;
-    job->in_place = shape->window.height * shape->window.width * shape->stride.height * shape->stride.width == 1 &&
-                    shape->result.height == shape->image.height && shape->result.width == shape->image.width &&
-                    size->depth % 4 == 0;
-    job->pitch = job->in_place ? shape->channels : ky_round_up(size->depth, 4);
-    const int64_t widest = WIDE * ky_max(1, ky_min(4, CACHED_WEIGHTS / WIDE / size->depth));
+    const geometry *size = &job->shape->product;
+    const int64_t depth = 4 * steps_of(size);
+    job->in_place &= size->depth == depth;
+    job->pitch = job->in_place ? size->left_row : depth;
+    const int64_t widest = WIDE * ky_max(1, ky_min(4, CACHED_WEIGHTS / WIDE / depth));
     job->width = ky_round_up(ky_ceil_div(size->columns, ky_ceil_div(size->columns, widest)), PANEL);
     job->across = ky_ceil_div(size->columns, job->width);
     const double cycles =
-        (double)size->groups * (size->rows + 8) * size->columns * (size->depth / 4 + job->call->nest->cost) / KY_LANES;
-    const int64_t most = ky_min(MOST_ROWS, ky_max(4, MOST_LEFT_BYTES / size->depth / STRIP_ROWS) * STRIP_ROWS);
+        (double)size->groups * (size->rows + 8) * size->columns * (depth / 4 + job->call->nest->cost) / KY_LANES;
+    const int64_t most = ky_min(MOST_ROWS, ky_max(4, MOST_LEFT_BYTES / depth / STRIP_ROWS) * STRIP_ROWS);
     const int64_t down = blocks_down(size->rows, most, size->groups * job->across, job->call->threads);
     job->height = ky_round_up(ky_ceil_div(size->rows, down), STRIP_ROWS);
     job->down = ky_ceil_div(size->rows, job->height);
     const int64_t tasks = size->groups * job->down * job->across;
+    const int64_t panel_bytes = job->zeros ? job->width / PANEL * size->panel_bytes : 0;
     const int threads = ky_threads_for(tasks, cycles, job->call->threads);
-    if (!allocate(job, threads, sizeof(scratch) + (job->in_place ? 0 : job->height * job->pitch + STEP))) return 0;
+    if (!allocate(job, threads, sizeof(scratch) + window_bytes(job) + panel_bytes)) return 0;
     for (int thread = 0; thread < threads; thread++) ((scratch *)scratch_of(job, thread))->prepared = -1;
     job->services->parallel(multiply_tasks, job, tasks, cycles, threads);
     return 1;
@@ -227,19 +251,27 @@ static int multiply(integer_job *job) {
 
 int ky_integers(const ky_call *call, const ky_services *services) {
     const ky_product *product = call->nest->product;
-    const convolution *shape = (const convolution *)(call->scalars + call->nest->scalars);
-    if (!shape->product.rows) return 1;
-    integer_job job = {call,
-                       services,
-                       shape,
-                       (uint8_t *)ky_buffer(call, product->left) + shape->product.left_offset,
-                       ky_buffer(call, product->right),
-                       *(uint8_t *)ky_buffer(call, product->zeros)};
+    const int64_t *numbers = call->scalars + call->nest->scalars, *rest = numbers + sizeof(geometry) / sizeof *numbers;
+    convolution shape = {*(const geometry *)numbers};
+    geometry *size = &shape.product;
+    if (!size->groups || !size->rows || !size->columns) return 1;
+    const uint8_t *zeros = (uint8_t *)ky_buffer(call, product->zeros);
+    integer_job job = {call, services, &shape, .zero = *zeros};
+    job.image = (uint8_t *)ky_buffer(call, product->left) + size->left_offset;
+    job.weights = ky_buffer(call, product->right) + size->right_offset;
+    if (product->convolution) {
+        shape = *(const convolution *)numbers;
+        job.in_place = shape.window.height * shape.window.width * shape.stride.height * shape.stride.width == 1 &&
+                       shape.result.height == shape.image.height && shape.result.width == shape.image.width;
+    } else {
+        job.zeros = zeros + 1, job.flip = rest[0], job.zero_step = rest[1], job.in_place = size->left_depth == 1;
+        size->panel_bytes = HEADER + steps_of(size) * STEP, shape.centred = !job.zero_step && *job.zeros == job.flip;
+    }
 #if defined __AVX2__
-    if (shape->mild) job.method = PAIRED;
+    if (shape.mild) job.method = PAIRED;
 #endif
 #if defined HAS_FUSED
     if (runs_fused()) job.method = FUSED;
 #endif
-    return shape->depthwise ? filter_depthwise(&job) : multiply(&job);
+    return shape.depthwise ? filter_depthwise(&job) : multiply(&job);
 }

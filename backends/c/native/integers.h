@@ -28,7 +28,14 @@ typedef struct {
     int in_place;
     char *workspace;
     int64_t thread_bytes;
+    /* An IntegerMatMul's only: */
+    const uint8_t *zeros; /* of the right operand */
+    int zero_step, flip;  /* what makes that operand's bytes signed */
 } integer_job;
+
+KY_INLINE ky_int32 widened(const void *bytes, int n) {
+    return ky_widen_8(n == KY_LANES ? KY_WHOLE(8, bytes) : ky_load_8(bytes, n));
+}
 
 /* Each thread's scratch starts with the staging for the nest's pass. */
 KY_INLINE char *staging_of(const integer_job *job, int thread) { return job->workspace + thread * job->thread_bytes; }

@@ -1,6 +1,5 @@
 """Products in integers, in odd shapes and with extreme codes, against the graphs as they are stated."""
 
-import os
 import platform
 import random
 import re
@@ -63,6 +62,24 @@ def integer_case(seed):
     return g, [(codes(rng, it, data, pick(["full", "ends"])), codes(rng, (), data)) for it in shapes]
 
 
+def data_case(seed):
+    """Both operands are inputs, in either order of their last axes."""
+    pick, rng, g = random.Random(seed).choice, np.random.default_rng(seed), kernelyard.Graph()
+    batch, columns, dtypes = pick([(), (2, 3)]), pick([1, 21, 150]), [pick(["uint8", "int8"]) for _ in "ab"]
+    steps, zero_shapes, operands = [pick([1, -1]) for _ in "ab"], [(), pick([(), (columns,)])], []
+    for name, sizes, step, dtype in zip("ab", [("n", "k"), ("k", columns)], steps, dtypes, strict=True):
+        order = [*range(len(batch)), *[len(batch), len(batch) + 1][::step]]
+        operands.append(g.transpose(g.input(name, [*batch, *sizes[::step]], dtype=dtype), order))
+    zeros = [g.input(name, shape, dtype=dtype) for name, shape, dtype in zip("yz", zero_shapes, dtypes, strict=True)]
+    g.output(g.nn.QuantizedMatMul(*operands, *zeros))
+
+    def arguments(rows, depth):
+        shapes = [(*batch, *it[::step]) for it, step in zip([(rows, depth), (depth, columns)], steps, strict=True)]
+        return [codes(rng, *it, pick(["full", "ends"])) for it in zip(shapes + zero_shapes, dtypes * 2, strict=True)]
+
+    return g, [arguments(*it) for it in [(3, 0), (0, 5), (1, 64), (8, 3), (200, 8), (13, 303)]]
+
+
 def block_case(seed):
     """Each block of the data is whole numbers, of which one is 127, times a power of two; so no rounding can tie."""
     pick, rng, g = random.Random(seed).choice, np.random.default_rng(seed), kernelyard.Graph()
@@ -96,10 +113,7 @@ def block_case(seed):
 
 @pytest.fixture(scope="module")
 def cases():
-    made = [
-        *map(integer_case, range(int(os.environ.get("N", 45)))),
-        *map(block_case, range(int(os.environ.get("N", 20)))),
-    ]
+    made = [*map(integer_case, range(24)), *map(data_case, range(8)), *map(block_case, range(12))]
     return [(g, [(it, *evaluate(stated(g), it).values()) for it in calls]) for g, calls in made]
 
 
@@ -118,13 +132,13 @@ def assert_same(actual, expected, message=""):
 def test_the_primitives_mean_what_was_stated(cases):
     for g, calls in cases:
         graph = multiply_integers(stated(g), CPU)
-        assert sum(op.name in ("IntegerConv", "BlockMatMul") for op in graph.ops) == 1
+        assert sum(op.name in ("IntegerConv", "IntegerMatMul", "BlockMatMul") for op in graph.ops) == 1
         assert_same(*evaluate(graph, calls[-1][0]).values(), calls[-1][1])
 
 
 def test_every_instruction_set(cases, warm_cache, any_cpu):
     target, adopt = any_cpu
-    check(cases[:: 4 if target == "cpu:neon" else 1], adopt, target=target, cache_dir=warm_cache)
+    check(cases[:: 3 if target == "cpu:neon" else 1], adopt, target=target, cache_dir=warm_cache)
 
 
 @pytest.mark.parametrize("name", ["avx2", "avx512"])

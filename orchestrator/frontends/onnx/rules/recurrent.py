@@ -31,7 +31,7 @@ def _activations(names: Sequence[str | bytes], *lists: Sequence[float]) -> list[
     return found
 
 
-def _part(g: ModelWriter, x: Value, axis: int, place: int) -> Any:
+def part(g: ModelWriter, x: Value, axis: int, place: int) -> Any:
     return g.reshape(cut(g, x, {axis: Cut(place, 1)}), x.shape[:axis] + x.shape[axis + 1 :])
 
 
@@ -69,8 +69,8 @@ def recurrent_layer(
         g.guards.between(lengths, 0, steps, f"a length is out of range for a size of {steps!s:.80}")
     made = []
     for number, reverse in enumerate(_REVERSED[direction]):
-        *matrices, both = (_part(g, it, 0, number) for it in (weights, recurrence, bias))
-        biases, firsts = [_part(g, both, 0, half) for half in (0, 1)], [_part(g, it, layout, number) for it in states]
+        *matrices, both = (part(g, it, 0, number) for it in (weights, recurrence, bias))
+        biases, firsts = [part(g, both, 0, half) for half in (0, 1)], [part(g, it, layout, number) for it in states]
         own = functions[number * len(usual) :][: len(usual)]
         made.append(write(number, [x, *matrices], biases, firsts, lengths, activations=own, clip=clip, reverse=reverse))
 
@@ -134,7 +134,7 @@ def lstm(
         more = [lengths]
         if peepholes is not None:
             whole = g.Position(shape=operands[0].shape[1:2], offset=operands[0].shape[0])
-            more = [whole if lengths is None else lengths, _part(g, peepholes, 0, number)]
+            more = [whole if lengths is None else lengths, part(g, peepholes, 0, number)]
         return g.nn.LSTM(*operands, g.Add(*biases), *states, *more, coupled=bool(input_forget), **attributes)
 
     return recurrent_layer(g, write, ["sigmoid", "tanh", "tanh"], [x, w, r, b, lengths], [h, c], **stated)

@@ -1,14 +1,17 @@
 """Ops that ONNX Runtime had before the standard did, or that differ from a standard one only in their types."""
 
+from collections.abc import Callable
 from typing import Any
 
 from kernelyard.orchestrator.frontends.onnx.rules.microsoft.table import microsoft
-from kernelyard.orchestrator.frontends.onnx.rules.recurrent import recurrent_layer
+from kernelyard.orchestrator.frontends.onnx.rules.microsoft.weights import dynamically_quantised
+from kernelyard.orchestrator.frontends.onnx.rules.recurrent import part, recurrent_layer
 from kernelyard.orchestrator.frontends.onnx.rules.table import RULES
 from kernelyard.orchestrator.frontends.onnx.tracing.writer import ModelWriter
 from kernelyard.orchestrator.ops.call import axis_of
 from kernelyard.orchestrator.ops.expression import Value
 from kernelyard.orchestrator.ops.products import matmul
+from kernelyard.orchestrator.ops.recurrent import lstm_steps
 
 
 @microsoft("GridSample")
@@ -78,11 +81,26 @@ def quantised_lstm(
     input_forget: int = 0,
     **stated: Any,
 ) -> Any:
-    """Its weights are stored transposed. Unlike ONNX Runtime, this does not round the inputs and states."""
+    """Its weights are stored transposed. As in ONNX Runtime, the inputs and each step's state are rounded to bytes."""
 
-    def decoded(codes: Value, *parameters: Value) -> Any:
-        scale, zero = (g.Reshape(g.cast(it, "float32"), shape=[codes.shape[0], 1, -1]) for it in parameters)
-        return g.transpose((g.cast(codes, "float32") - zero) * scale, [0, 2, 1])
+    def own(x: Value, number: int) -> Any:
+        """A known weight stays a constant, so that a loop's body can pack it."""
+        known = g.peek(x)
+        return part(g, x, 0, number) if known is None else g.constant(known[number])
 
-    operands = x, decoded(w, w_scale, w_zero), decoded(r, r_scale, r_zero), b, lengths, h, c, peepholes
-    return RULES["LSTM"].write(g, *operands, direction=direction, input_forget=input_forget, **stated)
+    def projection(number: int, *weights: Value) -> Callable[[Value], Any]:
+        matrix, scales, zeros = (own(it, number) for it in weights)
+
+        def project(x: Value) -> Any:
+            codes, scale, zero = dynamically_quantised(g, x)
+            return g.cast(g.nn.QuantizedMatMul(codes, matrix, zero, zeros), "float32") * (scale * scales)
+
+        return project
+
+    def write(number: int, operands: Any, biases: Any, states: Any, lengths: Value | None, **how: Any) -> Any:
+        given = projection(number, w, w_scale, w_zero)(operands[0]) + g.Add(*biases)
+        recur, peeps = projection(number, r, r_scale, r_zero), None if peepholes is None else own(peepholes, number)
+        return lstm_steps(g, given, recur, states, lengths, peeps, coupled=bool(input_forget), **how)
+
+    inputs = [x, g.transpose(w, [0, 2, 1]), g.transpose(r, [0, 2, 1]), b, lengths]
+    return recurrent_layer(g, write, ["sigmoid", "tanh", "tanh"], inputs, [h, c], direction=direction, **stated)

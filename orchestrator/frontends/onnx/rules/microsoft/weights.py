@@ -49,15 +49,21 @@ def dequantised_product(
     return g.cast(plus(y * (g.widened(a_scale) * b_scale), bias), a_scale.dtype)
 
 
-@microsoft("DynamicQuantizeMatMul")
-def dynamic_product(
-    g: ModelWriter, a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
-) -> Any:
+def dynamically_quantised(g: ModelWriter, a: Value) -> tuple[Value, Value, Value]:
+    """Unsigned bytes that span the values and 0, with their scale and zero point."""
     axes = {"axis": tuple(range(len(a.shape)))}
     least, most = g.Minimum(g.ReduceMin(a, **axes), 0), g.Maximum(g.ReduceMax(a, **axes), 0)
     scale = g.Select(most == least, 1, (most - least) / 255)
     zero = g.nn.Quantize(-least, scale, to="uint8")
-    return dequantised_product(g, g.nn.Quantize(a, scale, zero, to="uint8"), b, scale, b_scale, zero, b_zero, bias)
+    return g.nn.Quantize(a, scale, zero, to="uint8"), scale, zero
+
+
+@microsoft("DynamicQuantizeMatMul")
+def dynamic_product(
+    g: ModelWriter, a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
+) -> Any:
+    codes, scale, zero = dynamically_quantised(g, a)
+    return dequantised_product(g, codes, b, scale, b_scale, zero, b_zero, bias)
 
 
 def _packed_product(g: ModelWriter, a: Value, depth: int, *weights: Value, rounds: bool = False, **form: Any) -> Any:
