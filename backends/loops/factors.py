@@ -141,7 +141,8 @@ def _product_in_panels(op: Op, lefts: list[View]) -> tuple[tuple[Tensor, ...], G
     (x, panels, *zero), how = op.inputs, op.attributes
     a, groups = next(view for view in lefts if view.at == index.flat(x.size)), how.get("groups", 1)
     *pixels, count = op.output.shape
-    channels, panel, window = x.shape[-1], panels.shape[1], ()
+    channels, panel = x.shape[-1], panels.shape[1]
+    window: Shape = ()
     assert isinstance(count, int) and isinstance(channels, int) and isinstance(panel, int)
     if op.name == "IntegerConv":
         window = (*x.shape[1:], *pixels[1:], *how["window"], *how["stride"], *how["dilation"], *how["pads"][::2])

@@ -12,7 +12,7 @@ from kernelyard.backends.costs import Machine
 from kernelyard.backends.ir.graph import Graph, Node, Op, Tensor, apply
 from kernelyard.backends.ir.ops import Kind
 from kernelyard.orchestrator.passes.cost import Estimate, Estimates
-from kernelyard.orchestrator.passes.epilogues import find_chains
+from kernelyard.orchestrator.passes.epilogues import find_chains, find_requantisations
 from kernelyard.orchestrator.passes.grouping import Atom, Group, Grouping, in_order
 from kernelyard.orchestrator.passes.split import placed_nodes
 
@@ -72,8 +72,11 @@ def split_nodes(
 
 
 def _atoms(node: Node) -> list[Atom]:
-    """Each op alone, but a convolution with its epilogue, which would otherwise flow on into whatever reads it."""
+    """Each op alone, but a convolution or integer product with its epilogue, or that would flow on into its reader."""
     links = {op: link for chain in find_chains(node.ops, node.outputs) for link in chain for op in link}
+    for link in find_requantisations(node.ops, node.outputs):
+        if links.keys().isdisjoint(link):
+            links |= dict.fromkeys(link, link)
     return [Atom(ops, len(ops)) for op in node.ops if (ops := links.get(op, (op,)))[-1] is op]
 
 

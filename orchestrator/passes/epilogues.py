@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from heapq import heappop, heappush
 
+from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.ir.graph import Op, Tensor
 from kernelyard.backends.ir.ops import Kind
 
@@ -41,6 +42,20 @@ def find_chains(ops: Sequence[Op], results: Iterable[Tensor]) -> list[Chain]:
     return chains
 
 
+def find_requantisations(ops: Sequence[Op], results: Iterable[Tensor]) -> list[Link]:
+    """Each product in integers whose sums go straight on to become bytes again, with the ops that make them so."""
+    products = [op for op in ops if op.kind is Kind.PRODUCT and op.output.dtype == "int32"]
+    if not products:
+        return []
+    flow, links = _Flow(ops, results), []
+    taken: set[Op] = set()
+    for op in products:
+        if link := flow.to_bytes(op, taken):
+            links.append(link)
+            taken.update(link)
+    return links
+
+
 class _Flow:
     def __init__(self, ops: Sequence[Op], results: Iterable[Tensor]) -> None:
         self._ops, self._results = ops, set(results)
@@ -74,6 +89,18 @@ class _Flow:
             if not unread.total():
                 length = len(ops)
         return tuple(ops[:length])
+
+    def to_bytes(self, product: Op, taken: Collection[Op]) -> Link:
+        """Empty unless a line of elementwise ops, each the only reader of the last, leads to bytes."""
+        ops = [product]
+        while ITEMSIZE[(last := ops[-1].output).dtype] > 1:
+            if last in self._results or len(self._readers[last]) != 1 or len(ops) > _MOST_OPS:
+                return ()
+            op = self._ops[self._readers[last][0]]
+            if op in taken or op.output.size != last.size or not (op.kind is Kind.ELEMENTWISE or op.name == "Reshape"):
+                return ()
+            ops.append(op)
+        return tuple(ops)
 
     def following(self, link: Link) -> Op | None:
         """The convolution whose image is the link's result, if nothing else needs that."""

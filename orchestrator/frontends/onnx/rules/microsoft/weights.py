@@ -145,7 +145,7 @@ def matmul_bnb4(
         scales = g.Gather(scales, g.constant(np.arange(0, N * K, block) // block_size))
     scales = g.reshape(scales, [N, K // block])
     if block % _LEAST_BLOCK == 0:
-        form = {"bits": 4, "block_size": block, "zero_form": "levels"}
+        form: dict[str, Any] = {"bits": 4, "block_size": block, "zero_form": "levels"}
         return g.cast(_packed_product(g, a, K, g.reshape(codes, [N, K // 2]), scales, levels, **form), a.dtype)
     chosen = g.cast(g.nn.Unpack(codes, to="uint4", sizes=[N, K // block, block]), "int32")
     matrix = g.reshape(g.Gather(levels, chosen) * g.reshape(scales, [N, K // block, 1]), [N, K])
