@@ -22,11 +22,21 @@ class Recipe(NamedTuple):
     """Whether the library runs a nest, in place of the runtime. If it can, its name is that of a `ky_routine`."""
 
 
+def _matrices(dtype: str) -> dict[Library, Recipe]:
+    def runs(nest: Nest) -> object:
+        return nest.product and (nest.product.op, nest.product.dtype) == ("MatMul", dtype)
+
+    return {Library(f"ky_matrices_{dtype}"): Recipe((f"matrices_{dtype}.h", "matrices.c"), 1.2, runs)}
+
+
 # A nest goes to the first row that runs it.
 RECIPES = {
     Library("ky_convolutions"): Recipe(("convolutions.c",), 1.5, lambda it: it.product and it.product.op == "Conv2D"),
     Library("ky_integers"): Recipe(("integers.c",), 0.8, lambda it: it.product and it.product.dtype == "uint8"),
     Library("ky_blocks"): Recipe(("blocks.c",), 0.7, lambda nest: nest.product and nest.product.op == "BlockMatMul"),
+    **_matrices("float32"),
+    **_matrices("float16"),
+    **_matrices("bfloat16"),
     PRODUCTS: Recipe(("products.c",), 1.2, lambda nest: nest.product),
     RUNTIME: Recipe(("python.c", "mindspore.c", "profile.c"), 0.7),
     STANDALONE: Recipe(("standalone.c",), 0.3),

@@ -7,6 +7,7 @@ import pytest
 from cases import CASES
 from numpy.testing import assert_array_equal
 
+import kernelyard
 from kernelyard.backends.ir.dimensions import shape_at
 from kernelyard.backends.ir.evaluate import evaluate
 from kernelyard.backends.loops.lower import lower
@@ -31,6 +32,21 @@ def _matrix_product(choose):
     return define
 
 
+def _thin_product(choose):
+    """One operand has few lines, on either side of where each way of multiplying ends."""
+    few, many = choose([1, 1, 2, 3, 4, 5, 8, 9, 12, 16, 17, 24, 25]), choose([1, 3, 31, 65, 200, 1100, 8300])
+    k = choose([k for k in (1, 7, 8, 63, 200, 401, 4100) if k * many < 10**6])
+    (m, n), batch = choose([(few, many), (few, many), (many, few)]), choose([(), (), (2,)])
+    dtype, ta, tb, shared = choose(DTYPES[2:]), choose([False, True]), choose([False, True]), choose([False, True])
+
+    def define(g):
+        a = g.input(*batch, *((k, m) if ta else (m, k)), dtype=dtype)
+        b = g.input(*batch[shared:], *((n, k) if tb else (k, n)), dtype=dtype)
+        return g.MatMul(a, b, transpose_a=ta, transpose_b=tb, dtype="float32")
+
+    return define
+
+
 def _convolution(choose):
     groups, channels, filters = choose([(1, 3, 20), (1, 48, 70), (1, 400, 5), (2, 9, 33), (75, 1, 1), (5, 1, 2)])
     height, width = choose([(1, 1), (3, 3), (1, 5), (7, 7), (9, 8)])
@@ -50,7 +66,7 @@ def _convolution(choose):
 
 GRAPHS = {
     f"{make.__name__}_{seed}": make(random.Random(seed).choice)
-    for make in (_matrix_product, _convolution)
+    for make in (_matrix_product, _thin_product, _convolution)
     for seed in range(60)
 }
 
@@ -60,6 +76,44 @@ def test_products_are_exact(build_graphs, cpu_target):
         graph, generator = program.lowered.graph, np.random.default_rng(0)
         arguments = [generator.integers(-4, 5, shape_at(x, {})).astype(x.dtype) for x in graph.inputs]
         assert_array_equal(program(*arguments)[0], *evaluate(graph, arguments).values(), err_msg=name)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_packed_weights_serve_any_number_of_rows(warm_cache, cpu_target, transposed):
+    generator, graphs, matrices = np.random.default_rng(0), [], []
+    for depth, columns in [(300, 16), (65, 77), (385, 128), (800, 300)]:
+        matrices.append(generator.integers(-4, 5, (depth, columns)).astype("f"))
+        graphs.append(g := kernelyard.Graph())
+        weights = matrices[-1].T.copy() if transposed else matrices[-1]
+        g.output(g.MatMul(g.input("x", ["rows", depth]), weights, transpose_b=transposed))
+    built = kernelyard.build(graphs, target=cpu_target, cache_dir=warm_cache, threads=3)
+    for program, matrix in zip(built.programs, matrices, strict=True):
+        assert_array_equal(program.plan.constants[0].value.ravel()[:32], matrix[:2, :16].ravel())
+        for rows in (0, 1, 2, 5, 7, 24, 25, 200):
+            x = generator.integers(-4, 5, (rows, len(matrix))).astype("f")
+            assert_array_equal(program(x)[0], x @ matrix)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_products_of_bfloat16_keep_denormals(build_graphs, cpu_target, transposed):
+    def define(g):
+        a, b = g.input(40, 40, dtype="bfloat16"), g.input(40, 40, dtype="bfloat16")
+        return g.MatMul(a, b, transpose_a=transposed, transpose_b=transposed, dtype="float32")
+
+    [program] = build_graphs({"product": define}, target=cpu_target).values()
+    a, b = np.random.default_rng(0).integers(-4, 5, (2, 40, 40))
+    exact = a.T @ b.T if transposed else a @ b
+    for left, right in [(-133, 100), (100, -133), (-70, -70), (-63, -64), (-56, -56)]:
+        operands = (np.ldexp(it, power).astype("bfloat16") for it, power in ((a, left), (b, right)))
+        assert_array_equal(program(*operands)[0], np.ldexp(exact, left + right))
+
+
+def test_the_order_of_a_sum_does_not_depend_on_the_threads(build_graphs, cpu_target):
+    graphs = {name: it for name, it in GRAPHS.items() if "product" in name and name.endswith(("1", "2"))}
+    alone, together = (build_graphs(graphs, target=cpu_target, threads=threads) for threads in (1, 5))
+    for name, program in alone.items():
+        arguments = [np.random.default_rng(0).standard_normal(x.shape).astype(x.dtype) for x in program.inputs]
+        assert_array_equal(program(*arguments)[0], together[name](*arguments)[0], err_msg=name)
 
 
 @pytest.mark.parametrize(

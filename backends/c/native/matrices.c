@@ -1,0 +1,248 @@
+/* Matrix products of floats.
+ *
+ * A thread takes one block of the result at a time. For each slice of the depth it runs strips of the left operand
+ * across a panel of the right one, and meanwhile prefetches the next panel. Constant weights come in panels already;
+ * see panels.py. Finished rows go through the nest's pass while they are still cached.
+ *
+ * The order of a sum depends on the sizes and layouts alone, not on the blocks or the threads. */
+#include "matrix_packing.c"
+#include "matrix_strips.c"
+#include "matrix_thin.c"
+#if defined PAIRS
+#include "matrix_pairs.c"
+#else
+enum { has_pairs };
+#endif
+
+enum {
+    FINISHED_TOGETHER = 48, /* rows */
+    FEW_COLUMNS = 8,
+    FEW_MULTIPLES = 32 / SIZE, /* the most rows that are done by multiples */
+    LEAST_SPILLED = 65536,     /* elements of a result */
+    SMALL_BYTES = 32768,       /* of a right operand that is likely to be cached */
+};
+
+static block block_number(const matrix_job *job, int64_t number) {
+    const geometry *shape = &job->shape;
+    const ky_product *product = job->call->nest->product;
+    block it = {{ky_buffer(job->call, product->left), shape->left_row * SIZE, shape->left_depth * SIZE},
+                {ky_buffer(job->call, product->right), shape->right_column * SIZE, shape->right_depth * SIZE}};
+    int64_t left = shape->left_offset, right = shape->right_offset;
+    if (number) {
+        const int64_t line = number / job->across;
+        it.batch = line / job->down, it.row = line % job->down * job->height;
+        it.column = number % job->across * job->width;
+    }
+    if (it.batch) {
+        const int64_t outer = it.batch / shape->inner, inner = it.batch % shape->inner;
+        left += outer * shape->left_outer + inner * shape->left_batch;
+        right += outer * shape->right_outer + inner * shape->right_batch;
+    }
+    it.left.at += left * SIZE + it.row * it.left.line, it.right.at += right * SIZE + it.column * it.right.line;
+    it.rows = ky_min(job->height, shape->rows - it.row), it.columns = ky_min(job->width, shape->columns - it.column);
+    return it;
+}
+
+/* The memory behind a block's panel, to be asked for within so many steps. */
+static lookahead memory_of(const matrix_job *job, const block *place, int64_t column, int64_t start, int64_t steps) {
+    const int64_t depth = ky_min(job->slice, job->shape.depth - start),
+                  gap = ky_max(1, (uint32_t)steps / (uint32_t)depth);
+    const operand from = moved(place->right, column, start);
+    if (job->shape.panel) return (lookahead){from.at, LINE * from.line, LINE * SIZE, depth, 0, gap, gap, depth};
+    /* Where a row of the panel starts within a cache line, the panel before has fetched that line. */
+    if (from.line == SIZE)
+        return (lookahead){from.at + LINE * SIZE - 1, LINE * SIZE, from.step, depth, 0, gap, gap, depth};
+    const int64_t run = ky_ceil_div(depth, LINE);
+    return (lookahead){from.at, LINE * from.line, LINE * SIZE, run, from.line - run * LINE * SIZE, gap, gap, run};
+}
+
+/* A panel where it lies, if the strips can read it there and gain by it, and otherwise a packed copy. */
+static const float *panel_at(const matrix_job *job, scratch *own, const block *place, int64_t column, int64_t columns,
+                             int64_t start, sweep *work) {
+    const geometry *shape = &job->shape;
+    const operand from = moved(place->right, column, start);
+    work->step = LINE, work->apart = LINE * SLICE;
+    if (SIZE == 4 && shape->panel == LINE && columns % LINE == 0)
+        return work->apart = LINE * shape->depth, (const float *)from.at;
+    if (shape->panel) {
+        const char *matrix = moved(place->right, -place->column, 0).at;
+        return repack_panel(own->right, shape, matrix, place->column + column, columns, start, work->depth), own->right;
+    }
+    /* Rows that are far apart, or not aligned, cost each strip more than packed ones do. */
+    const int compact = from.step <= PANEL * SIZE && ((uint64_t)from.at | from.step) % sizeof(ky_float32) == 0;
+    if (SIZE == 4 && from.line == SIZE && columns % KY_LANES == 0 && (compact || place->rows <= FEW_ROWS))
+        return work->step = shape->right_depth, work->apart = LINE, (const float *)from.at;
+    return pack_panel(own->right, from, columns, work->depth), own->right;
+}
+
+/* Asks for the memory that the nest's pass will read and write for a strip, which would otherwise have to wait for it.
+ */
+static void prefetch_for_pass(const matrix_job *job, int64_t row, int rows, int64_t column) {
+    const ky_call *call = job->call;
+    const ky_pass *pass = call->nest->passes;
+    for (const ky_operand *it = pass->operands; it < pass->operands + pass->count; it++) {
+        const int64_t *strides = ky_strides(call, it);
+        if (it->role > KY_WRITE || it->buffer < 0 || !strides[0] || strides[1] != 1) continue;
+        const char *at = ky_buffer(call, it->buffer) + (strides[-1] + row * strides[0] + column) * it->size;
+        for (int k = 0; k < rows; k++, at += strides[0] * it->size)
+            for (int64_t byte = 63; byte < PANEL * it->size + 63; byte += 64) __builtin_prefetch(at + byte, 0, 2);
+    }
+}
+
+/* The sums of few rows lie side by side, and are finished together. Otherwise each panel has its own. */
+static void multiply_panel(const matrix_job *job, scratch *own, const block *place, const strip_table *table,
+                           const float *left, const float *right, sweep *work, int64_t column, int last) {
+    const int64_t columns = ky_min(PANEL, place->columns - column), few = job->height <= FEW_ROWS;
+    float *sums = own->sums + column * (few ? 1 : job->height);
+    work->pitch = few ? job->width : PANEL;
+    /* The rows are shared out evenly, so that no strip is too short to keep the multipliers busy. */
+    const int count = ky_ceil_div(place->rows, STRIP), height = (int)place->rows / count,
+              taller = place->rows - height * count;
+    for (int64_t strip = 0, row = 0, finished = 0; strip < count; strip++) {
+        const int rows = height + (strip < taller);
+        if (last && job->spills)
+            prefetch_for_pass(job, place->batch * job->shape.rows + place->row + row, rows, place->column + column);
+        multiply_strip(table, sums + (row - finished) * work->pitch, left + row * work->left_pitch, right, rows,
+                       columns, work);
+        row += rows;
+        if (last && !few && (row - finished >= FINISHED_TOGETHER || row == place->rows)) {
+            finish(job, own, place, sums, PANEL, finished, row - finished, column, columns);
+            sums += work->add ? (row - finished) * PANEL : 0, finished = row;
+        }
+    }
+}
+
+KY_INLINE int left_is_in_place(const matrix_job *job) { return SIZE == 4 && job->shape.left_depth == 1; }
+
+KY_INLINE int is_small(const geometry *shape) {
+    return shape->batch * shape->depth * shape->columns * SIZE <= SMALL_BYTES;
+}
+
+static void multiply_block(const matrix_job *job, scratch *own, const block *place, const block *following) {
+    const geometry *shape = &job->shape;
+    /* One strip reads packed weights in long runs, which the processor prefetches better by itself. */
+    const int looks_ahead = !is_small(shape) && !(shape->panel == LINE && place->rows <= STRIP);
+    int64_t start = 0;
+    do {
+        const int64_t depth = ky_min(job->slice, shape->depth - start), last = start + depth == shape->depth;
+        const int64_t words = job->paired ? (depth + 1) / 2 : depth;
+        const int64_t steps =
+            ky_ceil_div(place->rows, STRIP) * words * PANEL / (place->rows == 1 ? ROW_VECTORS * KY_LANES : WIDE);
+        const operand from = moved(place->left, 0, start);
+        const float *left = left_is_in_place(job) ? (const float *)from.at : own->left;
+#if defined PAIRS
+        const int exponent = job->paired ? pack_paired_lines(own->left, from, place->rows, depth) : 0;
+#endif
+        if (!job->paired && !left_is_in_place(job)) pack_lines(own->left, PITCH, from, place->rows, depth);
+        for (int64_t column = 0; column < place->columns; column += PANEL) {
+            const int64_t columns = ky_min(PANEL, place->columns - column);
+            sweep work = {left_is_in_place(job) ? shape->left_row : PITCH, LINE, LINE * SLICE, words, .add = start > 0};
+            const strip_table *table = &float_strips;
+            const float *right = job->paired ? own->right : panel_at(job, own, place, column, columns, start, &work);
+#if defined PAIRS
+            if (job->paired) {
+                const int its = pack_paired_panel(own->right, moved(place->right, column, start), columns, depth);
+                table = exponent + its >= LEAST_EXPONENTS ? &pair_strips : &careful_strips;
+            }
+#endif
+            if (looks_ahead && column + PANEL < place->columns)
+                work.ahead = memory_of(job, place, column + PANEL, start, steps);
+            else if (looks_ahead && !last)
+                work.ahead = memory_of(job, place, 0, start + depth, steps);
+            else if (looks_ahead && following)
+                work.ahead = memory_of(job, following, 0, 0, steps);
+            multiply_panel(job, own, place, table, left, right, &work, column, last);
+        }
+        start += depth;
+    } while (start < shape->depth);
+    if (job->height <= FEW_ROWS) finish(job, own, place, own->sums, job->width, 0, place->rows, 0, place->columns);
+}
+
+static void multiply_blocks(const void *context, int64_t begin, int64_t end, int thread) {
+    const matrix_job *job = context;
+    scratch *own = (scratch *)(job->workspace + thread * job->thread_bytes);
+    const int64_t count = job->shape.batch * job->down * job->across;
+    for (block place = block_number(job, begin), next; begin < end; place = next) {
+        if (++begin < count) next = block_number(job, begin);
+        job->method == BY_STRIPS ? multiply_block(job, own, &place, begin < count ? &next : 0)
+                                 : multiply_thin(job, own, &place);
+    }
+}
+
+/* A batch that shares its right operand is one taller matrix, if its rows are evenly spaced. */
+static void merge_batch(geometry *shape) {
+    if (shape->batch == 1 || shape->inner != 1 || shape->right_outer || shape->left_depth != 1) return;
+    if (shape->rows == 1) shape->left_row = shape->left_outer;
+    if (shape->left_outer == shape->rows * shape->left_row) shape->rows *= shape->batch, shape->batch = 1;
+}
+
+/* Adding up a dot product's lanes pays only if it is long enough. */
+static method thin_method(int64_t few, int64_t most, int64_t many, int64_t step, int64_t depth) {
+    if (step == 1) return few <= most && (few * 8 <= depth || (few <= 2 && depth)) ? BY_DOTS : BY_STRIPS;
+    return few <= FEW_MULTIPLES && depth * many * SIZE > SMALL_BYTES && many > PANEL ? BY_MULTIPLES : BY_STRIPS;
+}
+
+static void choose_method(matrix_job *job) {
+    const geometry *it = &job->shape;
+    if (it->panel) return;
+    job->flipped = it->columns < it->rows && it->columns <= FEW_COLUMNS;
+    job->method = job->flipped ? thin_method(it->columns, FEW_COLUMNS, it->rows, it->left_depth, it->depth)
+                               : thin_method(it->rows, has_pairs ? FEW_ROWS / 2 : FEW_ROWS, it->columns,
+                                             it->right_depth, it->depth);
+    job->paired = has_pairs && job->method == BY_STRIPS;
+}
+
+/* The size of each of the fewest equal parts, of at most `most`, that cover a length in whole units. */
+static int64_t part_size(int64_t length, int64_t most, int64_t unit) {
+    return ky_round_up(length <= most ? length : ky_ceil_div(length, ky_ceil_div(length, most)), unit);
+}
+
+/* Few blocks are cut further until the threads get equal shares. */
+static void choose_blocks(matrix_job *job, int threads) {
+    const geometry *shape = &job->shape;
+    const int thin = job->method != BY_STRIPS, flipped = thin && job->flipped;
+    const int64_t rows = flipped ? shape->columns : shape->rows, columns = flipped ? shape->rows : shape->columns;
+    const int64_t unit = thin ? LINE : PANEL;
+    /* A block is long in the direction that shares the cost of packing. */
+    const int64_t tallest = shape->panel == LINE ? MOST_ROWS / 2 : MOST_ROWS;
+    int64_t widest = left_is_in_place(job) && (shape->panel != LINE || rows <= FEW_ROWS) ? PANEL : 4 * PANEL;
+    if (rows <= FEW_ROWS && (thin || shape->depth <= job->slice)) widest = KY_TILE / (int)rows / PANEL * PANEL;
+    if (rows <= FEW_ROWS && threads > 1 && job->method != BY_MULTIPLES)
+        widest = ky_min(widest, ky_round_up(ky_ceil_div(shape->batch * columns, (thin ? 2 : 8) * threads), unit));
+    int64_t down = ky_ceil_div(rows, tallest), across = columns <= widest ? 1 : ky_ceil_div(columns, widest);
+    for (int64_t count; threads > 1 && (count = shape->batch * down * across) < 8 * threads && count % threads;) {
+        const int64_t height = rows / down, width = columns / across;
+        if (width >= 2 * unit && (width >= height || height <= FEW_ROWS))
+            across++;
+        else if (height > FEW_ROWS)
+            down++;
+        else
+            break;
+    }
+    const int64_t height = down == 1 ? rows : ky_ceil_div(rows, down);
+    const int64_t width = ky_round_up(across == 1 ? columns : ky_ceil_div(columns, across), unit);
+    job->height = flipped ? width : height, job->width = flipped ? height : width;
+    job->down = shape->rows <= job->height ? 1 : ky_ceil_div(shape->rows, job->height);
+    job->across = shape->columns <= job->width ? 1 : ky_ceil_div(shape->columns, job->width);
+}
+
+int ROUTINE(const ky_call *call, const ky_services *services) {
+    matrix_job job = {call, services, *(const geometry *)(call->scalars + call->nest->scalars)};
+    geometry *shape = &job.shape;
+    if (!shape->batch || !shape->rows || !shape->columns) return 1;
+    /* These lead to the start of any panel that is a LINE wide, and down it. */
+    if (shape->panel) shape->right_column = shape->depth, shape->right_depth = shape->panel;
+    merge_batch(shape);
+    choose_method(&job);
+    job.spills = call->nest->rank == 2 && shape->batch * shape->rows * shape->columns >= LEAST_SPILLED;
+    job.slice = part_size(shape->depth, job.method == BY_DOTS ? DOT_SLICE : job.paired ? 2 * SLICE : SLICE, 2 * LINE);
+    const int64_t few = ky_min(shape->rows, shape->columns), many = ky_max(shape->rows, shape->columns);
+    const double cycles = (double)shape->batch * (few + 8) * many * (shape->depth + call->nest->cost) / KY_LANES;
+    choose_blocks(&job, ky_threads_for(call->threads, cycles, call->threads));
+    const int64_t blocks = shape->batch * job.down * job.across;
+    const int threads = ky_threads_for(blocks, cycles, call->threads);
+    job.thread_bytes = sizeof(scratch) + call->staging;
+    if (!(job.workspace = services->workspace(threads * job.thread_bytes))) return 0;
+    services->parallel(multiply_blocks, &job, blocks, cycles, threads);
+    return 1;
+}

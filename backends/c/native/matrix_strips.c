@@ -1,0 +1,106 @@
+/* The inner loops for a strip of rows by a panel. Each slice is summed from zero and then added, which keeps long sums
+ * accurate. */
+#include "matrices.h"
+
+/* The panel that comes next. Every `gap` steps, four of its cache lines are asked for, `apart` bytes apart, so that
+ * weights arrive from main memory while the last ones are being used. After each `run` of those comes a jump. */
+typedef struct {
+    const char *at;
+    int64_t apart, step, run, jump, gap, wait, rest;
+} lookahead;
+
+KY_INLINE void look_ahead(lookahead *ahead) {
+    if (__builtin_expect(--ahead->wait, 1)) return;
+#pragma GCC unroll 4
+    for (int k = 0; k < 4; k++) __builtin_prefetch(ahead->at + k * ahead->apart, 0, 2);
+    ahead->at += ahead->step, ahead->wait = ahead->gap;
+    if (__builtin_expect(!--ahead->rest, 0)) ahead->at += ahead->jump, ahead->rest = ahead->run;
+}
+
+/* What all the strips of a panel have in common. Distances are in words: `step` along the right operand's depth, and
+ * `apart` from one LINE of its columns to the next. */
+typedef struct {
+    int64_t left_pitch, step, apart, depth, pitch;
+    int add;
+    lookahead ahead;
+} sweep;
+
+typedef ky_float32 multiply_add(ky_float32 total, ky_float32 v, float factor);
+
+KY_INLINE void multiply(float *sums, const float *left, const float *right, int count, sweep *work, const int rows,
+                        const int vectors, multiply_add *const add_product) {
+    ky_float32 totals[STRIP][8] = {0};
+    const float *ends[STRIP];
+    const int64_t step = work->step, apart = work->apart;
+    lookahead ahead = work->ahead;
+#pragma GCC unroll 6
+    for (int row = 0; row < rows; row++) ends[row] = left + ky_min(row, count - 1) * work->left_pitch + work->depth;
+    for (int64_t k = -work->depth; k; k++, right += step) {
+        look_ahead(&ahead);
+        ky_float32 columns[8];
+#pragma GCC unroll 8
+        for (int v = 0; v < vectors; v++)
+            columns[v] = (ky_float32)KY_WHOLE(32, right + v * KY_LANES / LINE * apart + v * KY_LANES % LINE);
+#pragma GCC unroll 6
+        for (int row = 0; row < rows; row++) {
+            const float factor = ends[row][k];
+#pragma GCC unroll 8
+            for (int v = 0; v < vectors; v++) totals[row][v] = add_product(totals[row][v], columns[v], factor);
+        }
+    }
+    work->ahead.at = ahead.at, work->ahead.wait = ahead.wait, work->ahead.rest = ahead.rest;
+    const int64_t pitch = work->pitch, add = work->add;
+#pragma GCC unroll 6
+    for (int row = 0; row < rows; row++) {
+        ky_float32 *out = (ky_float32 *)(sums + row * pitch);
+        if (row >= count) break;
+        if (add)
+#pragma GCC unroll 8
+            for (int v = 0; v < vectors; v++) totals[row][v] += out[v];
+#pragma GCC unroll 8
+        for (int v = 0; v < vectors; v++) out[v] = totals[row][v];
+    }
+}
+
+typedef void strip_function(float *sums, const float *left, const float *right, int count, sweep *work);
+
+/* A function for each number of vectors and of rows, and one for a lone row, which can take more columns. */
+enum { ROW_VECTORS = KY_LANES == 16 ? 4 : 8 };
+typedef struct {
+    strip_function *strips[4][STRIP], *row;
+} strip_table;
+
+#define STRIP_OF(op, rows, vectors)                                                                                   \
+    static void op##_##rows##_##vectors(float *sums, const float *left, const float *right, int count, sweep *work) { \
+        multiply(sums, left, right, count, work, rows, vectors, op);                                                  \
+    }
+#define NARROW_STRIPS(op, v) STRIP_OF(op, 3, v) STRIP_OF(op, 6, v)
+#define NARROW_ROW(op, v) {op##_3_##v, op##_3_##v, op##_3_##v, op##_6_##v, op##_6_##v, op##_6_##v}
+#define WIDE_STRIPS(op, v) STRIP_OF(op, 2, v) STRIP_OF(op, 4, v) STRIP_OF(op, 5, v) STRIP_OF(op, 6, v)
+#define WIDE_ROW(op, v) {op##_2_##v, op##_2_##v, op##_4_##v, op##_4_##v, op##_5_##v, op##_6_##v}
+
+STRIP_OF(add_multiple, 1, ROW_VECTORS)
+NARROW_STRIPS(add_multiple, 1)
+#if REGISTERS == 32
+NARROW_STRIPS(add_multiple, 2)
+NARROW_STRIPS(add_multiple, 3)
+WIDE_STRIPS(add_multiple, 4)
+static const strip_table float_strips = {
+    {NARROW_ROW(add_multiple, 1), NARROW_ROW(add_multiple, 2), NARROW_ROW(add_multiple, 3), WIDE_ROW(add_multiple, 4)},
+    add_multiple_1_ROW_VECTORS};
+#else
+WIDE_STRIPS(add_multiple, 2)
+static const strip_table float_strips = {{NARROW_ROW(add_multiple, 1), WIDE_ROW(add_multiple, 2)},
+                                         add_multiple_1_ROW_VECTORS};
+#endif
+
+static void multiply_strip(const strip_table *table, float *sums, const float *left, const float *right, int rows,
+                           int64_t columns, sweep *work) {
+    for (int64_t at = 0, vectors; at < columns; at += vectors * KY_LANES) {
+        const int64_t wanted = ky_ceil_div(columns - at, KY_LANES);
+        const int alone = rows == 1 && wanted >= ROW_VECTORS;
+        vectors = alone ? ROW_VECTORS : ky_min(wanted, VECTORS);
+        (alone ? table->row : table->strips[vectors - 1][rows - 1])(
+            sums + at, left, right + at / LINE * work->apart + at % LINE, rows, work);
+    }
+}
