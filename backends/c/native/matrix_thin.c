@@ -9,6 +9,7 @@ enum {
     MULTIPLES = 8,
     RUN_VECTORS = REGISTERS / 16,
     BYTES_AHEAD = 1024,
+    LONG_RUN = 4096,
     CACHED_BYTES = 262144,
 };
 
@@ -94,7 +95,7 @@ KY_INLINE void add_runs(few_lines few, operand many, int64_t at, int64_t ahead, 
         for (int place = 0; place < count * vectors; place++)
             if (place % vectors * KY_LANES * SIZE % 64 == 0)
                 __builtin_prefetch(
-                    moved(many, 0, place / vectors).at + (at + place % vectors * KY_LANES) * SIZE + ahead, 0, 2);
+                    moved(many, 0, place / vectors).at + (at + place % vectors * KY_LANES) * SIZE + ahead);
 #pragma GCC unroll 16
     for (int place = 0; place < count * vectors; place++) {
         const int k = place / vectors, v = place % vectors;
@@ -119,7 +120,9 @@ KY_INLINE void add_runs(few_lines few, operand many, int64_t at, int64_t ahead, 
 /* For lines that lie side by side. */
 static void by_multiples(few_lines few, operand many, int64_t lines, int64_t depth) {
     const int64_t whole = lines - lines % (RUN_VECTORS * KY_LANES);
-    const int64_t ahead = depth * many.step > CACHED_BYTES ? MULTIPLES * many.step : 0;
+    /* Long runs are followed, unless there is so much arithmetic that the next ones can be fetched meanwhile. */
+    const int follows = lines * SIZE >= LONG_RUN && few.count <= 2;
+    const int64_t ahead = depth * many.step <= CACHED_BYTES ? 0 : follows ? BYTES_AHEAD / 2 : MULTIPLES * many.step;
     __builtin_memset(few.sums, 0, few.count * few.sums_pitch * sizeof *few.sums);
     for (int64_t count; depth; depth -= count, few.at += count, many.at += count * many.step) {
         int64_t at = 0;
