@@ -37,7 +37,7 @@ RECIPES = {
     **_matrices("float32"),
     **_matrices("float16"),
     **_matrices("bfloat16"),
-    PRODUCTS: Recipe(("products.c",), 1.2, lambda nest: nest.product),
+    PRODUCTS: Recipe(("matrices_codes.h", "matrices.c"), 0.7, lambda nest: nest.product),
     RUNTIME: Recipe(("python.c", "mindspore.c", "profile.c"), 0.7),
     STANDALONE: Recipe(("standalone.c",), 0.3),
     EMBEDDED: Recipe(("embedded.c",), 0.6),

@@ -7,7 +7,11 @@
  * The order of a sum depends on the sizes and layouts alone, not on the blocks or the threads. */
 #include "matrix_packing.c"
 #include "matrix_strips.c"
+#if defined CODES
+#include "matrix_codes.c"
+#else
 #include "matrix_thin.c"
+#endif
 #if defined PAIRS
 #include "matrix_pairs.c"
 #else
@@ -47,13 +51,20 @@ static block block_number(const matrix_job *job, int64_t number) {
 static lookahead memory_of(const matrix_job *job, const block *place, int64_t column, int64_t start, int64_t steps) {
     const int64_t depth = ky_min(job->slice, job->shape.depth - start),
                   gap = ky_max(1, (uint32_t)steps / (uint32_t)depth);
+#if defined CODES
+    const int64_t bits = job->call->nest->product->bits, bytes = LINE * bits / 8, pitch = job->codes.pitch;
+    const int64_t first = (place->column + column) * job->shape.right_column + start * job->shape.right_depth;
+    const operand from = {job->codes.at + first * bits / 8, pitch, pitch};
+#else
+    const int64_t bytes = LINE * SIZE;
     const operand from = moved(place->right, column, start);
-    if (job->shape.panel) return (lookahead){from.at, LINE * from.line, LINE * SIZE, depth, 0, gap, gap, depth};
+#endif
+    if (job->shape.panel) return (lookahead){from.at, LINE * from.line, bytes, depth, 0, gap, gap, depth};
     /* Where a row of the panel starts within a cache line, the panel before has fetched that line. */
-    if (from.line == SIZE)
-        return (lookahead){from.at + LINE * SIZE - 1, LINE * SIZE, from.step, depth, 0, gap, gap, depth};
+    if (job->shape.right_column == 1)
+        return (lookahead){from.at + bytes - 1, bytes, from.step, depth, 0, gap, gap, depth};
     const int64_t run = ky_ceil_div(depth, LINE);
-    return (lookahead){from.at, LINE * from.line, LINE * SIZE, run, from.line - run * LINE * SIZE, gap, gap, run};
+    return (lookahead){from.at, LINE * from.line, bytes, run, from.line - run * bytes, gap, gap, run};
 }
 
 /* A panel where it lies, if the strips can read it there and gain by it, and otherwise a packed copy. */
@@ -61,7 +72,9 @@ static const float *panel_at(const matrix_job *job, scratch *own, const block *p
                              int64_t start, sweep *work) {
     const geometry *shape = &job->shape;
     const operand from = moved(place->right, column, start);
-    work->step = LINE, work->apart = LINE * SLICE;
+#if defined CODES
+    return decode_panel(job, own->right, place->column + column, columns, start, work->depth), own->right;
+#endif
     if (SIZE == 4 && shape->panel == LINE && columns % LINE == 0)
         return work->apart = LINE * shape->depth, (const float *)from.at;
     if (shape->panel) {
@@ -184,6 +197,12 @@ static method thin_method(int64_t few, int64_t most, int64_t many, int64_t step,
 
 static void choose_method(matrix_job *job) {
     const geometry *it = &job->shape;
+#if defined CODES
+    job->codes =
+        locate_codes(job, (const ky_packing *)(job->call->scalars + job->call->nest->scalars + sizeof *it / 8));
+    job->method = it->rows == 1 && it->left_depth == 1 ? BY_MULTIPLES : BY_STRIPS;
+    return;
+#endif
     if (it->panel) return;
     job->flipped = it->columns < it->rows && it->columns <= FEW_COLUMNS;
     job->method = job->flipped ? thin_method(it->columns, FEW_COLUMNS, it->rows, it->left_depth, it->depth)

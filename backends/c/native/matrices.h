@@ -21,6 +21,7 @@ enum {
     MOST_ROWS = 384,
     MOST_SUMS = MOST_ROWS * 4 * PANEL,
     FEW_ROWS = 24,
+    DOT_SLICE = 4096,
 };
 
 /* See Geometry in loops/kernel.py. */
@@ -43,6 +44,7 @@ typedef struct {
     const ky_call *call;
     const ky_services *services;
     geometry shape;
+    ky_codes codes; /* if the right operand is quantised */
     method method;
     int flipped;                         /* whether it is the right operand that has few lines */
     int paired;                          /* whether a packed word holds two bfloat16s, in place of a float */

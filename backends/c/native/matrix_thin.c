@@ -3,7 +3,6 @@
 #include "matrices.h"
 
 enum {
-    DOT_SLICE = 4096,
     DOT_LINES = 4,
     DOT_ROWS = REGISTERS == 32 ? 4 : 3,
     MULTIPLES = 8,
@@ -94,8 +93,8 @@ KY_INLINE void add_runs(few_lines few, operand many, int64_t at, int64_t ahead, 
 #pragma GCC unroll 16
         for (int place = 0; place < count * vectors; place++)
             if (place % vectors * KY_LANES * SIZE % 64 == 0)
-                __builtin_prefetch(
-                    moved(many, 0, place / vectors).at + (at + place % vectors * KY_LANES) * SIZE + ahead);
+                __builtin_prefetch(moved(many, 0, place / vectors).at + (at + place % vectors * KY_LANES) * SIZE +
+                                   ahead);
 #pragma GCC unroll 16
     for (int place = 0; place < count * vectors; place++) {
         const int k = place / vectors, v = place % vectors;

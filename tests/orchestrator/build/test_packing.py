@@ -98,6 +98,18 @@ def test_weights_that_are_also_looked_up_are_held_once(tmp_path, build):
     assert_array_equal(program(np.int64([7, 0]))[0], weights[[7, 0]] @ weights.T)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_weights_whose_transpose_is_looked_up_are_held_once(tmp_path, build, axis):
+    steps = f"t = Transpose(w) found = Gather<axis = {axis}>(t, i) y = MatMul(x, w)"
+    text = f"(float[3, {DEPTH}] x, int64[2, n] i) => (float found, float y) {{ {steps} }}"
+    onnx.save(model(text, w=(weights := _weights(5))), tmp_path / "m.onnx")
+    program, indices = build(tmp_path / "m.onnx")[0], np.int64([[7, 0, -1], [3, 3, 100]])
+    assert sum(x.value.nbytes for x in program.plan.constants) == weights.nbytes
+    found, y = program(X, indices)
+    assert_array_equal(found, weights.T.take(indices, axis))
+    assert_array_equal(y, X @ weights)
+
+
 def test_a_bundle_holds_the_packed_weights(tmp_path, warm_cache, build):
     for _ in range(2):
         build(_save(tmp_path, _weights(6)), output=tmp_path / "m.kyb")
