@@ -1,5 +1,6 @@
 """The `cpu` targets, as the registry has them."""
 
+import math
 import platform
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,6 +21,7 @@ CPU = Machine(
     block_points=8192,
     strips=True,
     integer_products=True,
+    widest_attention=math.inf,
 )
 
 

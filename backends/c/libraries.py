@@ -34,6 +34,7 @@ RECIPES = {
     Library("ky_convolutions"): Recipe(("convolutions.c",), 1.5, lambda it: it.product and it.product.op == "Conv2D"),
     Library("ky_integers"): Recipe(("integers.c",), 0.8, lambda it: it.product and it.product.dtype == "uint8"),
     Library("ky_blocks"): Recipe(("blocks.c",), 0.7, lambda nest: nest.product and nest.product.op == "BlockMatMul"),
+    Library("ky_attend"): Recipe(("attention.c",), 1.0, lambda nest: nest.product and nest.product.attending),
     **_matrices("float32"),
     **_matrices("float16"),
     **_matrices("bfloat16"),

@@ -18,7 +18,7 @@ from kernelyard.backends.c.specialise import FixedNumbers, fixed_numbers
 from kernelyard.backends.costs import COSTS
 from kernelyard.backends.generators import split_at_barriers, split_to_fit
 from kernelyard.backends.ir.dtypes import ITEMSIZE
-from kernelyard.backends.loops.kernel import NO_BUFFER, Encoding, Kernel, Nest, running
+from kernelyard.backends.loops.kernel import NO_BUFFER, Attending, Encoding, Kernel, Nest, Product, running
 
 # Past these, compile time grows faster than the kernel, and pointers no longer fit registers or the prefetcher.
 MOST_VALUES = 1024
@@ -33,7 +33,9 @@ _GEOMETRY_WORDS = {
     "IntegerConv": 32,
     "IntegerMatMul": 18,
     "BlockMatMul": 20,
+    "Attention": 30,
 }
+_ZEROED = {"none": "KY_NO_ROWS", "hidden": "KY_HIDDEN_ROWS", "nan": "KY_NAN_ROWS"}
 _PACKING_WORDS = 5
 
 
@@ -136,7 +138,9 @@ def _nest(nest: Nest, turned: int, known: FixedNumbers | None, isa: Isa, functio
     if slots:
         rows = ", ".join(_slot(nest, slot) for slot in slots)
         lines.append(f"     .slot_count = {len(slots)}, .slots = (const ky_slot[]){{{rows}}},")
-    if product := nest.product:
+    if nest.product and nest.product.attending:
+        lines.append(f"     .product = (const ky_product *)&{_attention(nest.product, nest.product.attending)},")
+    elif product := nest.product:
         fields = f"{product.op == 'Conv2D':d}, KY_{product.dtype.upper()}, {product.left}, {product.right}"
         if product.zero != NO_BUFFER:
             fields = f"{product.op == 'IntegerConv':d}, 0, {product.left}, {product.right}, .zeros = {product.zero}"
@@ -146,6 +150,13 @@ def _nest(nest: Nest, turned: int, known: FixedNumbers | None, isa: Isa, functio
                 fields += ", KY_SIGNED" if code.dtype == "int8" else ", KY_UNSIGNED"
         lines.append(f"     .product = &(const ky_product){{{fields}}},")
     return [*lines, "    },"]
+
+
+def _attention(product: Product, how: Attending) -> str:
+    factors = f"{{.dtype = KY_{product.dtype.upper()}, .left = {product.left}, .right = {product.right}}}"
+    mask = f"{how.mask}, KY_{'BOOL_MASK' if how.mask_dtype == 'bool' else how.mask_dtype.upper()}"
+    rows = f"{how.causal:d}, {_ZEROED[how.zeroed]}, {how.logsumexp:d}"
+    return f"(const ky_attention){{{factors}, {how.values}, {mask}, {rows}}}"
 
 
 def _decoder(code: Encoding, functions: dict[str, str]) -> str:

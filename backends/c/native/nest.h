@@ -89,6 +89,16 @@ typedef struct {
     enum { KY_UNSIGNED = 1, KY_SIGNED } bytes; /* if its codes are bytes, and its zero points floats */
 } ky_product;
 
+/* What an attention's nest has for its product. See Attending in loops/kernel.py. */
+typedef struct {
+    ky_product product;
+    int values, mask;
+    enum { KY_BOOL_MASK = KY_BFLOAT16 + 1 } mask_dtype; /* or a ky_factor */
+    int causal;
+    enum { KY_NO_ROWS, KY_HIDDEN_ROWS, KY_NAN_ROWS } zeroed;
+    int logsumexp;
+} ky_attention;
+
 /* A tile's columns are the last axis. A nest is called with `words` numbers: the axes' sizes, then each access's
  * offset and strides in elements, then the scalars, then a product's geometry. */
 typedef struct {

@@ -11,7 +11,7 @@ from kernelyard.orchestrator.ops.expression import Value
 from kernelyard.orchestrator.ops.reductions import summed
 
 _MOST_SCORES = 2**28
-"""We hold all of an attention's scores in memory, and PyTorch's kernel does not."""
+"""For an attention's gradients we hold all its scores in memory, and PyTorch's kernel does not."""
 
 
 @lowers("mm bmm")
@@ -45,7 +45,6 @@ def _attending(
     require(dropout == 0, "dropout")
     require(key.shape[0] == query.shape[0], "attention that broadcasts its batch")
     require(attn_mask is None or attn_mask.dtype in FLOATS, "a mask that is not of floats")
-    g.limit(product(query.shape[:3]) * key.shape[2], _MOST_SCORES)
     return attn_mask, {"causal": causal, "scale": scale}
 
 
@@ -68,4 +67,5 @@ def attention_backward(
     **keywords: Any,
 ) -> Any:
     mask, attributes = _attending(g, query, key, *rest, **keywords)
+    g.limit(product(query.shape[:3]) * key.shape[2], _MOST_SCORES)
     return g.nn.AttentionGrad(dy, query, key, value, y, logsumexp, mask, **attributes)

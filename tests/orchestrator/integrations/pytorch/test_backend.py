@@ -198,14 +198,14 @@ def test_what_we_lack_runs_in_pytorch_in_few_pieces(compiled, caplog):
 
 
 @torch.no_grad()
-def test_attention_that_outgrows_memory_is_left_to_pytorch_in_that_call(compiled):
+def test_attention_of_any_length_is_ours(compiled):
     run = compiled(lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), dynamic=True)
-    for length, theirs in (9, False), (2**14 + 1, True), (12, False):
+    for length in 9, 2**14 + 1, 12:
         x = torch.randn(1, 1, length, 2)
         with torch.profiler.profile() as profile:
             have = run(x)
         assert_close(have, F.scaled_dot_product_attention(x, x, x, is_causal=True))
-        assert length == 9 or any("flash" in event.name for event in profile.events()) == theirs
+        assert length == 9 or not any("flash" in event.name for event in profile.events())
     assert report().graphs == 1
 
 
