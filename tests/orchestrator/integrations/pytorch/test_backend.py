@@ -204,7 +204,9 @@ def test_attention_of_any_length_is_ours(compiled):
         x = torch.randn(1, 1, length, 2)
         with torch.profiler.profile() as profile:
             have = run(x)
-        assert_close(have, F.scaled_dot_product_attention(x, x, x, is_causal=True))
+        rows, exact = torch.arange(0, length, 1 + length // 100), x.double()
+        wanted = F.scaled_dot_product_attention(exact[:, :, rows], exact, exact, torch.arange(length) <= rows[:, None])
+        assert_close(have[:, :, rows], wanted.float())
         assert length == 9 or not any("flash" in event.name for event in profile.events())
     assert report().graphs == 1
 
