@@ -88,10 +88,9 @@ def _primitive(call: Call) -> Tensor:
 OPS["math.Attention"] = OpDefinition(_primitive, PRODUCT)
 
 
-def attention_in_parts(op: Op) -> list[Op]:
+def attention_in_parts(g: Writer, op: Op) -> Any:
     """The primitive as products and a softmax, for where its own kernel cannot be had."""
-    call, how = Call([], {}, op.output.name, op.origin), op.attributes
-    g = Writer(call)
+    how = op.attributes
     query, key, value, mask = (Value(g, x) for x in op.inputs)
     key, value = (for_each_head(g, x, query) for x in (key, value))
     scores = _scores(g, query, key, mask, how["causal"], how["scale"], how["softcap"], how["fill"])
@@ -102,8 +101,7 @@ def attention_in_parts(op: Op) -> list[Op]:
         total = g.Maximum(summed(g, powers, [3]), 1)
     weights = powers * (1 / total)
     y = _product(g, g.Select(g.IsNan(weights), 0, weights) if how["zeroed"] == "nan" else weights, g.widened(value))
-    y = g.Concat(y, most + g.Log(total), axis=3) if how["logsumexp"] else y
-    return [*call.ops, Op("Reshape", (y.tensor,), {"shape": op.output.shape}, op.output, op.origin)]
+    return g.Concat(y, most + g.Log(total), axis=3) if how["logsumexp"] else y
 
 
 @composite("nn.AttentionGrad", level=PRODUCT, widen=False)

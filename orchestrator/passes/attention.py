@@ -1,45 +1,67 @@
 """Keeps each attention whole, as the primitive `Attention`, for the targets that have a kernel for it."""
 
 import math
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.costs import Machine
-from kernelyard.backends.ir.graph import Composite, Graph, Op, Tensor, fused_nodes
+from kernelyard.backends.ir.graph import Graph, Op, Tensor, fused_nodes
 from kernelyard.backends.ir.shapes import broadcast
+from kernelyard.backends.ir.sizes import Shape, product
+from kernelyard.backends.loops.roots import behind_reshapes
 from kernelyard.orchestrator.ops.attention import attention_in_parts
 from kernelyard.orchestrator.ops.call import Call
 from kernelyard.orchestrator.ops.expression import Value, Writer
 from kernelyard.orchestrator.ops.slicing import Cut, cut
+from kernelyard.orchestrator.passes.attention_patterns import Patterns
 
 
 def keep_attention(graph: Graph, machine: Machine) -> Graph:
-    """The same results, with the primitive for each `nn.Attention` that the target takes, and for nothing else."""
-    if not any(op.name in ("nn.Attention", "Attention") for op in graph.ops):
+    """The same results, with the primitive for each attention that the target takes, and for no other."""
+    names = {op.name for op in graph.ops}
+    if machine.widest_attention and not graph.fused and {"Softmax", "MatMul"} <= names:
+        patterns = Patterns(graph.ops, graph.results)
+        graph = _rewritten(graph, "MatMul", lambda g, op: _spelled(g, op, patterns, machine))
+    if "nn.Attention" in names:
+        read = {*graph.results, *(x for op in graph.ops for x in op.inputs)}
+        graph = _rewritten(graph, "nn.Attention", lambda g, op: _whole(g, op, op.outputs[1] in read, machine))
+    if not any(op.name == "Attention" for op in graph.ops):
         return graph
-    read = {*graph.results, *(x for op in graph.ops for x in op.inputs)}
+    makers = {op.output: op for op in graph.ops}
+    return _rewritten(graph, "Attention", lambda g, op: _settled(g, op, makers, machine))
 
-    def taken(op: Op) -> list[Op]:
-        if op.name == "Attention" and not takes(machine, op.inputs[0], op.inputs[2]):
-            return attention_in_parts(op)
-        if isinstance(op, Composite) and op.name == "nn.Attention" and takes(machine, op.inputs[0], op.inputs[2]):
-            with suppress(InputError):  # the primitive's own rules say which shapes and dtypes it can take
-                return _whole(op, op.more_outputs[0] in read)
+
+def _rewritten(graph: Graph, name: str, rewrite: Callable[[Writer, Op], Sequence[Value]]) -> Graph:
+    """`rewrite` gives the first results of each op of this name anew, or none of them."""
+
+    def replacement(op: Op) -> list[Op]:
+        call = Call([], {}, op.output.name, op.origin)
+        with suppress(InputError):  # the primitive's own rules say which shapes and dtypes it can take
+            pairs = zip(rewrite(Writer(call), op), op.outputs, strict=False)
+            copies = [
+                Op("Reshape", (call.cast(x.tensor, y.dtype),), {"shape": y.shape}, y, op.origin) for x, y in pairs
+            ]
+            if copies:
+                return call.ops + copies
         return [op]
 
-    groups = [(node.name, [it for op in node.ops for it in taken(op)]) for node in graph.nodes]
+    groups = [
+        (node.name, [it for op in node.ops for it in (replacement(op) if op.name == name else (op,))])
+        for node in graph.nodes
+    ]
     return replace(graph, nodes=tuple(fused_nodes(groups, graph.results)))
 
 
-def takes(machine: Machine, query: Tensor, value: Tensor) -> bool:
+def _takes(machine: Machine, query: Tensor, value: Tensor) -> bool:
     """Whether the target has a kernel for heads of these sizes."""
     widths = (size if isinstance(size, int) else math.inf for size in (query.shape[-1], value.shape[-1]))
     return all(0 < width <= machine.widest_attention for width in widths)
 
 
-def attend(g: Writer, query: Value, key: Value, value: Value, mask: Value | None, **attributes: Any) -> Value:
+def _attend(g: Writer, query: Value, key: Value, value: Value, mask: Value | None, **attributes: Any) -> Value:
     """The primitive, with a mask of any rank or none. Queries are broadcast to a mask that may have more rows."""
     mask = g.constant(True) if mask is None else mask
     mask = g.reshape(mask, [*[1] * (4 - len(mask.shape)), *mask.shape])
@@ -50,13 +72,39 @@ def attend(g: Writer, query: Value, key: Value, value: Value, mask: Value | None
     return g.primitive("Attention", query, key, value, mask, **plain | attributes)
 
 
-def _whole(op: Composite, logsumexp: bool) -> list[Op]:
-    call = Call([], {}, op.output.name, op.origin)
-    g = Writer(call)
+def _spelled(g: Writer, last: Op, patterns: Patterns, machine: Machine) -> list[Value]:
+    found = patterns.ending_in(last, g)
+    if not found or not _takes(machine, found.query.tensor, found.value.tensor):
+        return []
+    return [g.reshape(_attend(g, *found[:4], **found.attributes), last.output.shape)]
+
+
+def _whole(g: Writer, op: Op, logsumexp: bool, machine: Machine) -> list[Value]:
     query, key, value, *mask = (Value(g, x) for x in op.inputs)
-    y = attend(g, query, key, value, next(iter(mask), None), **op.attributes, zeroed="hidden", logsumexp=logsumexp)
+    if not _takes(machine, query.tensor, value.tensor):
+        return []
+    y = _attend(g, query, key, value, next(iter(mask), None), **op.attributes, zeroed="hidden", logsumexp=logsumexp)
     width = value.shape[3]
-    results = [cut(g, y, {3: Cut(0, width)}), cut(g, y, {3: Cut(width, 1)})] if logsumexp else [y]
-    results[0] = g.cast(results[0], op.output.dtype)
-    pairs = zip(results, op.outputs, strict=False)
-    return [*call.ops, *(Op("Reshape", (x.tensor,), {"shape": y.shape}, y, op.origin) for x, y in pairs)]
+    return [cut(g, y, {3: Cut(0, width)}), cut(g, y, {3: Cut(width, 1)})] if logsumexp else [y]
+
+
+def _settled(g: Writer, op: Op, makers: Mapping[Tensor, Op], machine: Machine) -> list[Value]:
+    """In parts, if a file states one that the target cannot take. Otherwise it reads each shared head only once."""
+    query, key, value, mask = (Value(g, x) for x in op.inputs)
+    if not _takes(machine, query.tensor, value.tensor):
+        return [attention_in_parts(g, op)]
+    (keys, key_shape), (values, value_shape) = (_unrepeated(x, makers) for x in op.inputs[1:3])
+    if key_shape[1] != value_shape[1] or key_shape == key.shape:
+        return []
+    key, value = g.reshape(Value(g, keys), key_shape), g.reshape(Value(g, values), value_shape)
+    return [g.primitive("Attention", query, key, value, mask, **op.attributes)]
+
+
+def _unrepeated(x: Tensor, makers: Mapping[Tensor, Op]) -> tuple[Tensor, Shape]:
+    """Keys or values before each of their heads was repeated, and the shape that they then have."""
+    if (op := makers.get(behind_reshapes(x, makers))) and op.name == "BroadcastTo":
+        (batch, _, *rest), few, many = x.shape, op.inputs[0].shape, op.output.shape
+        axis = len(many) - 3
+        if axis > 0 and many[0] == batch and list(many[-2:]) == rest and few == (*many[:axis], 1, *rest):
+            return op.inputs[0], (batch, product(many[1:axis]), *rest)
+    return x, x.shape

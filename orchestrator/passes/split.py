@@ -7,6 +7,8 @@ from kernelyard.backends.api import Failure, Rejected, Split
 from kernelyard.backends.ir.graph import Node, Op, Tensor, fused_nodes
 from kernelyard.backends.ir.ops import Kind
 from kernelyard.orchestrator.ops.attention import attention_in_parts
+from kernelyard.orchestrator.ops.call import Call
+from kernelyard.orchestrator.ops.expression import Writer
 
 Placed = tuple[str, Sequence[Op], int | None]
 """A name, some ops and their device."""
@@ -22,8 +24,7 @@ def split(node: Node, origins: Sequence[Op | None], failure: Failure) -> list[No
     The pieces are in topological order. `origins` maps the kernel's values to ops.
     """
     if len(node.ops) == 1:
-        ops = attention_in_parts(node.ops[0])
-        return partition(replace(node, ops=tuple(ops)), [[op] for op in ops if op.kind is Kind.PRODUCT])
+        return _in_parts(node)
     seeds: list[list[Op]] = []
     if isinstance(failure, Split):
         seeds = [[op for value in piece if (op := origins[value])] for piece in failure.pieces]
@@ -31,6 +32,14 @@ def split(node: Node, origins: Sequence[Op | None], failure: Failure) -> list[No
         seeds = [[op for op in node.ops if op.output in culprit.inputs], [culprit]]
     pieces = partition(node, seeds)
     return pieces if len(pieces) > 1 else partition(node, [node.ops[: len(node.ops) // 2]])
+
+
+def _in_parts(node: Node) -> list[Node]:
+    [op], y = node.ops, node.ops[0].output
+    call = Call([], {}, y.name, op.origin)
+    made = attention_in_parts(Writer(call), op).tensor
+    ops = (*call.ops, Op("Reshape", (made,), {"shape": y.shape}, y, op.origin))
+    return partition(replace(node, ops=ops), [[it] for it in ops if it.kind is Kind.PRODUCT])
 
 
 def partition(node: Node, seeds: Iterable[Sequence[Op]]) -> list[Node]:
