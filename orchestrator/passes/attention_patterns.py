@@ -37,6 +37,8 @@ class _Scores(NamedTuple):
     """Those from the product on."""
     masking: Op | None = None
     mask: Tensor | None = None
+    bias: Tensor | None = None
+    """A second term that is added, after the mask."""
 
 
 class Patterns:
@@ -124,13 +126,17 @@ class Patterns:
             ops.append(op)
         return op and _Scores(op, {"scale": scale, "softcap": softcap}, [*ops, op])
 
-    def _masked(self, x: Tensor) -> _Scores | None:
+    def _masked(self, x: Tensor, outermost: bool = True) -> _Scores | None:
         ops: list[Op] = []
         op = self._before_renaming(x, ops)
         if not op or op.name not in ("Add", "Select"):
             return self._scaled(x)
         for scores, other in op.inputs[-2:], op.inputs[:-3:-1]:
             if not (found := self._scaled(scores)):
+                inner = self._masked(scores, False) if outermost and op.name == "Add" else None
+                masking = inner and inner.masking
+                if inner and masking and masking.name == "Add" and masking.output.shape == op.output.shape:
+                    return inner._replace(ops=[*ops, op, *inner.ops], bias=other)
                 continue
             found = found._replace(ops=[*ops, op, *found.ops], masking=op, mask=other)
             if op.name == "Add":
@@ -179,6 +185,7 @@ class Patterns:
                 g.expand(g.reshape(x, [*scores.shape[:-2], *x.shape[-2:]]), [*batch, 1, 1]) for x in (query, key)
             )
             mask = g.LogicalNot(mask) if masking.name == "Select" and masking.inputs[2] is scores else mask
+            mask = g.widened(mask) + g.widened(Value(g, found.bias)) if found.bias else mask
             outer = mask.shape[:-3]
             if len(batch) > 2 and outer:
                 mask = mask if product(outer) == 1 else g.expand(mask, [*batch[:-1], 1, 1, 1])

@@ -36,6 +36,10 @@ def added_mask(g):
     return g.Softmax(scores_of(g) / 3 + g.input("m", ["b", 1, 1, "s"])) @ heads(g, "v")
 
 
+def bias_and_mask(g):
+    return g.Softmax(scores_of(g) + g.input("bias", [4, "l", "s"]) + g.input("m", ["b", 1, 1, "s"])) @ heads(g, "v")
+
+
 def mask_that_may_broadcast(g):
     return g.Softmax(g.input("m", ["one", "s"]) + scores_of(g), axis=3) @ heads(g, "v")
 
@@ -135,7 +139,7 @@ def assert_same(before, after):
 
 
 WHOLE = [added_mask, mask_that_may_broadcast, scaled_before_and_guarded, filled, capped_and_hidden, halves]
-WHOLE += [merged_with_the_batch, repeated_heads, stated_with_repeated_heads, windows, one_head]
+WHOLE += [merged_with_the_batch, repeated_heads, stated_with_repeated_heads, windows, one_head, bias_and_mask]
 
 
 @pytest.mark.parametrize("define", WHOLE)
