@@ -12,6 +12,7 @@ from kernelyard.orchestrator.passes.cost_split import cost_split
 from kernelyard.orchestrator.passes.expand import expand
 from kernelyard.orchestrator.passes.integers import multiply_integers
 from kernelyard.orchestrator.passes.layout import lay_out
+from kernelyard.orchestrator.passes.outputs import write_outputs_once
 from kernelyard.orchestrator.passes.runs import by_runs
 from kernelyard.orchestrator.passes.sections import in_sections
 from kernelyard.orchestrator.passes.simplify import simplify
@@ -39,7 +40,7 @@ def fuse(
     graph = multiply_integers(graph, machine)
     observe("expand", graph := expand(keep_attention(graph, machine)))
     if not graph.fused:
-        observe("simplify", graph := lay_out(simplify(graph)))
+        observe("simplify", graph := write_outputs_once(lay_out(simplify(graph))))
     graph, parts = splitter.divide(graph, machine) if splitter else (graph, set())
     if parts:
         observe("chains", graph)

@@ -181,3 +181,15 @@ def test_one_whose_kernel_fails_is_built_in_parts(tmp_path, monkeypatch):
     graph = graph_of(scaled_before_and_guarded)
     arguments = arguments_for(graph)
     np.testing.assert_allclose(result.programs[0](*arguments)[0], *evaluate(graph, arguments).values(), atol=1e-5)
+
+
+def test_a_cache_that_is_returned_is_written_once():
+    def define(g):
+        caches = [g.Concat(g.input(f"past_{it}", ["b", 4, "s", 8]), heads(g, it, "l"), axis=2) for it in "kv"]
+        g.output(*caches)
+        return g.nn.Attention(heads(g, "q", "l"), *caches)[0]
+
+    before = graph_of(define)
+    after = fuse(before, CPU, OpFilter())
+    assert {y for node in after.nodes for y in node.outputs} == set(after.outputs)
+    assert_same(before, after)
