@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import kernelyard
+from kernelyard.backends.base.errors import UsageError
 from kernelyard.backends.ir.dtypes import numpy_dtype
 from kernelyard.backends.ir.meanings import attention
 
@@ -112,7 +113,7 @@ def test_sizes_of_zero(added, empty):
 
 
 def test_heads_that_do_not_divide_are_refused(added):
-    with pytest.raises(kernelyard.UsageError, match="do not fit each other"):
+    with pytest.raises(UsageError, match="do not fit each other"):
         added(*(np.ones((1, heads, 2, 4), "f") for heads in (3, 2, 2)), np.zeros((1, 1, 1, 1), "f"))
 
 
