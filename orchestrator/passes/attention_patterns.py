@@ -124,7 +124,7 @@ class Patterns:
             else:
                 return None
             ops.append(op)
-        return op and _Scores(op, {"scale": scale, "softcap": softcap}, [*ops, op])
+        return _Scores(op, {"scale": scale, "softcap": softcap}, [*ops, op]) if op else None
 
     def _masked(self, x: Tensor, outermost: bool = True) -> _Scores | None:
         ops: list[Op] = []
@@ -178,7 +178,7 @@ class Patterns:
         value = _turned(g, last.inputs[1], last.attributes["transpose_b"])
         if any(isinstance(x.shape[-1], int) and x.shape[-1] > _WIDEST for x in (query, value)):
             return None
-        mask, batch = found.mask and Value(g, found.mask), (masking or last).output.shape[:-2]
+        mask, batch = Value(g, found.mask) if found.mask else None, (masking or last).output.shape[:-2]
         if masking and mask is not None:
             scores = next(op.output for op in found.ops if op.output in masking.inputs[-2:])
             query, key = (
