@@ -5,13 +5,16 @@ import traceback
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from kernelyard.backends.api import Backend, Crashed, Failure, Split, Unit
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.base.process import Limits
 from kernelyard.backends.ir.control import kernel_nodes
 from kernelyard.backends.ir.graph import Node, Op
+from kernelyard.backends.loops.kernel import Binding, Kernel
 from kernelyard.backends.loops.lower import lower
+from kernelyard.backends.loops.repeats import LoweringCache
 from kernelyard.backends.plan.assemble import Step
 from kernelyard.orchestrator.frontends.common.source import Source
 from kernelyard.orchestrator.passes.split import can_split, split
@@ -78,8 +81,12 @@ def foresee(
 
 def step_for(node: Node, backend: Backend) -> Step:
     """A fused node with its kernel, in the variant that suits its sizes."""
+    return Step(node, *_lowered(backend, node))
+
+
+def _lowered(backend: Backend, node: Node) -> tuple[Kernel, Binding]:
     kernel, binding = lower(node)
-    return Step(node, replace(kernel, variant=backend.variant(kernel, binding)), binding)
+    return replace(kernel, variant=backend.variant(kernel, binding)), binding
 
 
 class _Lowering:
@@ -87,6 +94,7 @@ class _Lowering:
 
     def __init__(self, graph: LoweredGraph) -> None:
         self._graph, self._resplits = graph, list(graph.resplits)
+        self._lowered = LoweringCache(partial(_lowered, graph.backend))
 
     def result(self, steps: Iterator[Step]) -> LoweredGraph:
         try:
@@ -96,7 +104,7 @@ class _Lowering:
 
     def of(self, node: Node) -> list[Step]:
         try:
-            return [step_for(node, self._graph.backend)]
+            return [Step(node, *self._lowered(node))]
         except InputError:
             raise
         except Exception:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
@@ -46,6 +46,8 @@ def axis_of(axis: int, rank: int) -> int:
 
 
 def _array(stated: Any, dtype: str) -> Array:
+    if isinstance(stated, np.ndarray) and stated.dtype == numpy_dtype(known_dtype(dtype)):
+        return stated.copy()
     try:
         with np.errstate(all="ignore"):
             value = np.array(stated, numpy_dtype(known_dtype(dtype)))
@@ -58,14 +60,16 @@ def _array(stated: Any, dtype: str) -> Array:
 
 
 @lru_cache(maxsize=1024)
-def _number(spelling: str, dtype: str) -> Array:
+def _number(kind: type, spelling: str, dtype: str) -> Array:
     """A network uses the same few numbers again and again. They go by their text, because 0.0 == -0.0."""
-    return _array(float(spelling), dtype)
+    return _array(kind(spelling), dtype)
 
 
 def constant(literal: Literal, dtype: str) -> Tensor:
     """A literal as a tensor. A float is rounded to the dtype, but an integer must fit exactly."""
-    value = _number(repr(literal.value), dtype) if type(literal.value) is float else _array(literal.value, dtype)
+    kind = type(stated := literal.value)
+    is_number = kind is float or (kind is int and stated.bit_length() <= 64)
+    value = _number(kind, repr(stated), dtype) if is_number else _array(stated, dtype)
     shape = value.shape if literal.shape is None else literal.shape
     check_limits(dtype, shape)
     if value.size != 1 and value.size != product(shape):
@@ -99,6 +103,12 @@ class Call:
     asked: set[str] = field(default_factory=set)
     assignments: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     algebra: Algebra = field(default_factory=Algebra)
+
+    def changed(self, **fields: Any) -> Self:
+        """A copy that shares all but these fields. Every op makes one, and `dataclasses.replace` is slow."""
+        copy = object.__new__(type(self))
+        copy.__dict__ = vars(self) | fields
+        return copy
 
     def attribute(self, name: str, kind: Any, default: T = REQUIRED) -> T:
         """An attribute's value, checked to be of a kind. Files write one integer and a list of it interchangeably."""
@@ -196,7 +206,7 @@ class Call:
         write: Callable[[Self], Sequence[Tensor]],
     ) -> tuple[Tensor, ...]:
         """Add one composite op, whose body `write` emits, and return its results."""
-        body, outputs = replace(self, ops=[]), []
+        body, outputs = self.changed(ops=[]), []
         results = write(body)
         if any(isinstance(op, Control) for op in body.ops):  # the passes must see those
             self.ops.extend(body.ops)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -124,7 +123,7 @@ class Writer:
         self, name: str, /, *operands: Any, dtype: Any = None, shape: Sequence[Any] | None = None, **attributes: Any
     ) -> Any:
         """Add an op. `dtype` and `shape` declare its first result, as `Cast` and `Reshape` need."""
-        call = replace(self._within, operands=[], attributes=attributes, asked=set(), shape=None)
+        call = self._within.changed(operands=[], attributes=attributes, asked=set(), shape=None)
         call.dtype = dtype if dtype is None or isinstance(dtype, str) else np.dtype(dtype).name
         call.operands = [
             self._operand(operand, assigned=place == 0 and name.endswith("Assign"))

@@ -101,7 +101,9 @@ class PropagatingCall(Call):
     def contents(self, tensor: Tensor) -> Array | None:
         """A tensor's elements, if they are known before the program runs."""
         value = self.folded.get(tensor, tensor).value
-        return self.sizes.get(tensor) if value is None else np.broadcast_to(value, shape_at(tensor, {}))
+        if value is None:
+            return self.sizes.get(tensor)
+        return value if value.shape == tensor.shape else np.broadcast_to(value, shape_at(tensor, {}))
 
     def emit(self, primitive: str, *inputs: Tensor, **attributes: Any) -> Tensor:
         if PRIMITIVES[primitive].kind is Kind.ELEMENTWISE and self.algebra.unclamped:
@@ -131,7 +133,7 @@ class PropagatingCall(Call):
         attributes: Mapping[str, Any],
         write: Callable[[Self], Sequence[Tensor]],
     ) -> tuple[Tensor, ...]:
-        return Call.emit_composite(replace(self, in_composite=True), name, inputs, attributes, write)
+        return Call.emit_composite(self.changed(in_composite=True), name, inputs, attributes, write)
 
     def tied(self, x: Tensor, shapes: Sequence[Shape]) -> Tensor:
         """Where a slice meets the length that was asked of it, it must have that length, or the call is refused.
@@ -147,8 +149,9 @@ class PropagatingCall(Call):
 
     def _known(self, op: Op) -> Tensor | Array | None:
         """The op's result: a constant, or an array with some dynamic sizes."""
-        if any(x.value is None and x not in self.sizes and x not in self.folded for x in op.inputs):
-            return None
+        for x in op.inputs:
+            if x.value is None and x not in self.sizes and x not in self.folded:
+                return None
         tensors = (*op.inputs, op.output)
         if not all(isinstance(size, int) for x in tensors for size in x.shape):
             return None
