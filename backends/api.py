@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cache
-from pkgutil import resolve_name
 from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
 
 from kernelyard.backends.base.errors import UsageError
+from kernelyard.backends.base.lazy import dataclass, resolve_name
 from kernelyard.backends.base.process import Limits
 from kernelyard.backends.costs import GPU, Machine
 from kernelyard.backends.ir.meanings import Array

@@ -6,7 +6,6 @@ A copy is never written again, and deleting it leaves its mappings whole. Packed
 
 import ctypes
 import fcntl
-import logging
 import mmap
 import os
 import stat
@@ -25,8 +24,9 @@ from xxhash import xxh3_128
 
 from kernelyard.cache.atomic import drafting, opened
 from kernelyard.cache.config import DATABASE, WEIGHTS, DiskConfig
+from kernelyard.cache.log import get_logger
 
-logger = logging.getLogger("kernelyard.cache")
+logger = get_logger("kernelyard.cache")
 
 _LEAST_SHARED, _LEAST_GUESSED = 2**19, 2**23
 _CHUNK, _LINE = 2**19, 64

@@ -1,6 +1,5 @@
 """One build's use of the cache: which tier answers, and what is written and evicted when."""
 
-import logging
 import math
 import time
 from collections import Counter
@@ -16,13 +15,14 @@ from kernelyard.cache.disk import Disk
 from kernelyard.cache.entry import Entry, Located, encode, keys_named, locate, read, share_blobs, trusted_origins, write
 from kernelyard.cache.eviction import evict, why_missed
 from kernelyard.cache.key import Key
+from kernelyard.cache.log import get_logger
 from kernelyard.cache.memory import MEMORY
 from kernelyard.cache.store import DamageError, Listener, Store
 
 if TYPE_CHECKING:
     from kernelyard.cache.shared import SharedTier
 
-logger = logging.getLogger("kernelyard.cache")
+logger = get_logger("kernelyard.cache")
 T = TypeVar("T")
 
 _FIRST_NAP, _LONGEST_NAP = 0.01, 0.2

@@ -2,9 +2,9 @@
 
 import shutil
 import time
-import traceback
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from kernelyard.backends.api import (
     Artifact,
@@ -19,18 +19,28 @@ from kernelyard.backends.api import (
     Rejected,
     Unit,
 )
+from kernelyard.backends.base import lazy
 from kernelyard.backends.base.errors import SetupError
+from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.base.process import Limits
-from kernelyard.backends.c import narrow, prebuilt, specialise
 from kernelyard.backends.c.isa import BASELINE, Isa, choose
 from kernelyard.backends.c.libraries import RECIPES, RUNTIME, routine_for
 from kernelyard.backends.c.load import NativeLinker
-from kernelyard.backends.c.render import Source, objection, render, source_file
 from kernelyard.backends.c.toolchain import COMMON_FLAGS, Recorded, Toolchain, error_line, is_plain_gcc
 from kernelyard.backends.costs import COSTS
 from kernelyard.backends.generators import source_digest
 from kernelyard.backends.loops.kernel import Binding, Kernel
 from kernelyard.backends.plan.frame import Frame
+
+if TYPE_CHECKING:
+    import traceback
+
+    from kernelyard.backends.c import narrow, prebuilt, render, specialise
+else:
+    traceback = lazy.module("traceback")
+    narrow, prebuilt, render, specialise = (
+        lazy.module(f"{__package__}.{it}") for it in ("narrow", "prebuilt", "render", "specialise")
+    )
 
 # The vectors are explicit and the invariants hoisted, so -O1 would take twice as long for code that is no faster.
 # KY_OPTIMISED marks the exceptions.
@@ -64,7 +74,7 @@ class CBackend:
         return specialise.variant(binding) if self.specialises else narrow.variant(kernel, binding, self.isa.lanes)
 
     def source(self, kernel: Kernel) -> str:
-        return "" if objection(kernel) else source_file([render(kernel, self._isa_for(kernel))])
+        return "" if render.objection(kernel) else render.source_file([render.render(kernel, self._isa_for(kernel))])
 
     def _flags(self, isa: Isa) -> tuple[str, ...]:
         return (*COMMON_FLAGS, *_KERNEL_FLAGS, *(("-O3",) if self.specialises else ()), *isa.flags)
@@ -109,17 +119,17 @@ class CBackend:
 
     def compile(self, units: Sequence[Unit], limits: Limits) -> list[Outcome]:
         outcomes: dict[str, Outcome] = {}
-        sources: dict[Isa, list[Source]] = {}
+        sources: dict[Isa, list[render.Source]] = {}
         for unit in units:
             if isinstance(unit, Library):
                 outcomes[unit.name] = self._library(unit, limits)
                 continue
             chosen = self._isa_for(unit)
             try:
-                if split := objection(unit):
+                if split := render.objection(unit):
                     outcomes[unit.name] = split
                 else:
-                    source = render(unit, chosen)
+                    source = render.render(unit, chosen)
                     sources.setdefault(chosen, []).append(source)
             except MemoryError:
                 raise
@@ -143,9 +153,11 @@ class CBackend:
         self._probe(self._flags(self.isa), limits)
         raise self.toolchain.broken(result.message)
 
-    def _kernels(self, batch: list[Source], flags: Sequence[str], limits: Limits, trusted: bool) -> dict[str, Outcome]:
+    def _kernels(
+        self, batch: list["render.Source"], flags: Sequence[str], limits: Limits, trusted: bool
+    ) -> dict[str, Outcome]:
         """A failure counts against a kernel only once a trivial one has been seen to compile."""
-        start, text, names = time.perf_counter(), source_file(batch), [source.name for source in batch]
+        start, text, names = time.perf_counter(), render.source_file(batch), [source.name for source in batch]
         result = self.toolchain.compile(text, flags, names, limits)
         if isinstance(result, bytes):
             seconds = (time.perf_counter() - start) / len(batch)
@@ -165,7 +177,7 @@ class CBackend:
 
     def _probe(self, flags: Sequence[str], limits: Limits) -> bool:
         """Whether a trivial kernel compiles at the first try. Raises `SetupError` if it does not at all."""
-        text = source_file([render(_TRIVIAL, self.isa)])
+        text = render.source_file([render.render(_TRIVIAL, self.isa)])
         for attempt in range(_PROBES):
             result = self.toolchain.compile(text, flags, [_TRIVIAL.name], limits)
             if isinstance(result, bytes):

@@ -13,7 +13,7 @@ from kernelyard.backends.c import objects
 from kernelyard.backends.c.control import ControlLinker
 from kernelyard.backends.c.libraries import RUNTIME, is_routine, routine_number
 from kernelyard.backends.c.words import INSTRUCTION_WORDS, Opcode, Words
-from kernelyard.backends.ir.sizes import resolve
+from kernelyard.backends.ir.sizes import Resolved
 from kernelyard.backends.plan.devices import portions, stages
 from kernelyard.backends.plan.frame import ArrayType, Frame, LateType
 from kernelyard.backends.plan.instructions import CheckFlag, Copy, FlagError, Launch, Plan
@@ -75,13 +75,15 @@ class PlanEncoder:
         plan, dimensions = frame.plan, frame.dimensions
         work, checks = self.staged(plan), plan.only(CheckFlag)
         words = Words(INSTRUCTION_WORDS * (len(work) + len(checks)))
+        resolved = Resolved(dimensions)
         for it in work:
             if isinstance(it, Stage):
                 words.records += [Opcode.ON_DEVICES, len(it.threads), words.offset(it.threads), words.offset(it.starts)]
             elif isinstance(it, Copy):
-                words.records += [Opcode.COPY, it.to, it.source, resolve(it.size, dimensions)]
+                words.records += [Opcode.COPY, it.to, it.source, resolved[it.size]]
             else:
-                lists = words.offset(it.slots), words.offset(it.numbers_at(dimensions))
+                numbers = it.numbers_at(dimensions) if it.nests else resolved.each(it.numbers)
+                lists = words.offset(it.slots), words.offset(numbers)
                 words.records += [Opcode.LAUNCH, self.addresses[it.kernel], *lists]
         for check, earlier in zip(checks, accumulate((len(it.messages) for it in checks), initial=0), strict=False):
             words.records += [Opcode.CHECK_FLAG, check.slot, earlier, 0]

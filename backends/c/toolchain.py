@@ -10,7 +10,7 @@ import struct
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import Self
 
@@ -19,6 +19,7 @@ import xxhash
 from kernelyard.backends.api import Exhausted, Interrupted, Rejected
 from kernelyard.backends.base import process
 from kernelyard.backends.base.errors import SetupError
+from kernelyard.backends.base.lazy import dataclass, pattern
 from kernelyard.backends.base.process import Limits
 
 NATIVE = Path(__file__).parent / "native"
@@ -30,7 +31,7 @@ COMMON_FLAGS = ("-shared", "-fPIC", "-pipe", "-w", "-Wno-psabi", *_SEMANTICS)
 _ADVICE = "install gcc or clang, or set CC to one that works"
 _ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 # As in aarch64-linux-gnu-gcc, or --target=aarch64-linux-gnu.
-_NAMED_MACHINE = re.compile(rf"(?:^|[ /=])({'|'.join(_ELF_MACHINES)})-[^ /]+(?: |$)")
+_NAMED_MACHINE = pattern(rf"(?:^|[ /=])({'|'.join(_ELF_MACHINES)})-[^ /]+(?: |$)")
 _ANSWER_LIMITS = Limits(seconds=30, memory=2**46)
 # Standard error is no part of an answer, so only a question that fails is asked again for it.
 _QUESTION = """flag=$1; shift
@@ -40,15 +41,15 @@ printf '\\0'
 # This runs nothing, and may fail.
 _PROBE = """ "$@" '-###' -x c /dev/null; exit 0"""
 # A wrapper may print lines of its own around these.
-_VERSION = re.compile(r"^.*(?:cc|CC|clang).* \d+\.\d.*$", re.MULTILINE)
-_MACHINE = re.compile(r"^\w+(?:-[\w.]+)+$", re.MULTILINE)
-_TARGET = re.compile(r"^Target: (.+)$", re.MULTILINE)
+_VERSION = pattern(r"^.*(?:cc|CC|clang).* \d+\.\d.*$", re.MULTILINE)
+_MACHINE = pattern(r"^\w+(?:-[\w.]+)+$", re.MULTILINE)
+_TARGET = pattern(r"^Target: (.+)$", re.MULTILINE)
 _MOST_WORDS = 2000
 # A shell gives 126 and 127 if it cannot start a command, and 128 + N for signal N. A script that passes on
 # Python's -N gives 256 - N. But 255 is mostly `exit(-1)`.
 _REFUSALS = {*range(1, 126), 128, 255}
-_OUT_OF_MEMORY = re.compile(r"out of memory|memory exhausted|Cannot allocate memory|bad_alloc|MemoryError")
-_INTERRUPTED = re.compile(
+_OUT_OF_MEMORY = pattern(r"out of memory|memory exhausted|Cannot allocate memory|bad_alloc|MemoryError")
+_INTERRUPTED = pattern(
     r"signal terminated program|terminated with signal|due to signal|unable to execute command: Killed"
     r"|No space left on device|Disk quota exceeded|Input/output error|Too many open files|temporarily unavailable"
 )
@@ -56,12 +57,12 @@ _INTERRUPTED = re.compile(
 _FLAGS_WITH_FILES = ("-include", "-imacros", "-specs", "--config")
 
 # A wrapper may print lines of its own around these.
-_COMMAND = re.compile(r'^ (?:"(?:[^"\n]*[/-])?|(?:\S*[/-])?)(?:cc1|clang|as|collect2|ld|lld|mold)\b[^/\s]*(.*)$', re.M)
-_WORD = re.compile(r'"((?:[^"\\]|\\.)*)"|(\S+)')
+_COMMAND = pattern(r'^ (?:"(?:[^"\n]*[/-])?|(?:\S*[/-])?)(?:cc1|clang|as|collect2|ld|lld|mold)\b[^/\s]*(.*)$', re.M)
+_WORD = pattern(r'"((?:[^"\\]|\\.)*)"|(\S+)')
 # These differ between machines, users or runs, and our code needs nothing that is found through them.
-_SEARCHES = re.compile(r"-(?:[IL]|[\w+-]*isystem|idirafter|iquote|rpath(?:-link)?)")
-_INCIDENTAL = re.compile(r"-[IL].+|-f[\w-]+-(?:dir|prefix-map)=.*|-frandom-seed=.*|.*/.*\.(?:o|s|res)")
-_FOLDER = re.compile(r"(?:^|(?<==))/.*/")
+_SEARCHES = pattern(r"-(?:[IL]|[\w+-]*isystem|idirafter|iquote|rpath(?:-link)?)")
+_INCIDENTAL = pattern(r"-[IL].+|-f[\w-]+-(?:dir|prefix-map)=.*|-frandom-seed=.*|.*/.*\.(?:o|s|res)")
+_FOLDER = pattern(r"(?:^|(?<==))/.*/")
 
 
 @dataclass(frozen=True)

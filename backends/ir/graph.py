@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import field
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir.dtypes import ITEMSIZE, numpy_dtype
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.ops import PRIMITIVES, ROLE_DTYPES, Kind
-from kernelyard.backends.ir.sizes import Dynamic, Shape, Size, product, resolve
+from kernelyard.backends.ir.sizes import Dynamic, Shape, Size, resolve
 
 MAX_RANK = 16
 MAX_BYTES = 2**48
@@ -28,8 +29,11 @@ class Tensor:
     size: Size = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "size", product(self.shape))
-        check_limits(self.dtype, self.shape)
+        shape = self.shape
+        object.__setattr__(self, "size", size := math.prod(shape))
+        is_usual = type(size) is int and 0 < size * ITEMSIZE[self.dtype] <= MAX_BYTES and len(shape) <= MAX_RANK
+        if not is_usual or (shape and min(shape) < 0):  # type: ignore[operator, type-var]
+            check_limits(self.dtype, shape)
         if self.dtype == "bfloat16":
             numpy_dtype(self.dtype)  # from here on, NumPy takes the name
 

@@ -212,12 +212,27 @@ def resolve(size: Size, dimensions: Mapping[str, int]) -> int:
     """The value of a size, given the inputs' dynamic dimensions."""
     if isinstance(size, int):
         return size
-    return size.coefficient * math.prod(
-        reduce(FUNCTIONS[factor.function], (resolve(argument, dimensions) for argument in factor.arguments))
-        if factor.function
-        else dimensions[factor.spelling]
-        for factor in size.symbols
-    )
+    value = size.coefficient
+    for factor in size.symbols:
+        if factor.function:
+            value *= reduce(FUNCTIONS[factor.function], [resolve(it, dimensions) for it in factor.arguments])
+        else:
+            value *= dimensions[factor.spelling]
+    return value
+
+
+class Resolved(dict[Size, int]):
+    """Gives the value of any size at some dimensions, and works each out once."""
+
+    def __init__(self, dimensions: Mapping[str, int]) -> None:
+        self._dimensions = dimensions
+
+    def __missing__(self, size: Size) -> int:
+        value = self[size] = resolve(size, self._dimensions)
+        return value
+
+    def each(self, sizes: Iterable[Size]) -> tuple[int, ...]:
+        return tuple(map(self.__getitem__, sizes))
 
 
 def may_equal(a: Size, b: Size) -> bool:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelyard.backends.base.errors import InputError
-from kernelyard.backends.ir.dimensions import bind_dimensions, check_op, shape_at
+from kernelyard.backends.ir.dimensions import bind_dimensions, check_op
 from kernelyard.backends.ir.dtypes import ITEMSIZE, numpy_dtype
 from kernelyard.backends.ir.graph import Graph, Tensor
 from kernelyard.backends.ir.meanings import Array
-from kernelyard.backends.ir.sizes import Dynamic, Shape, is_late, resolve
+from kernelyard.backends.ir.sizes import Dynamic, Resolved, Shape, is_late, resolve
 from kernelyard.backends.plan.arena import pack
 from kernelyard.backends.plan.instructions import CheckShapes, CheckSize, Copy, Launch, Plan
 from kernelyard.backends.plan.lifetimes import last_uses, slots_of
@@ -54,7 +54,9 @@ class Frame(NamedTuple):
 def varies(value: object) -> bool:
     """Whether nested tuples hold a dynamic size."""
     if isinstance(value, tuple):
-        return any(varies(item) for item in value if type(item) is not int)
+        for item in value:
+            if type(item) is not int and varies(item):
+                return True
     return isinstance(value, Dynamic)
 
 
@@ -75,10 +77,11 @@ def checked_dimensions(plan: Plan, shapes: Sequence[tuple[int, ...]]) -> dict[st
 def frame_for(plan: Plan, shapes: Sequence[tuple[int, ...]]) -> Frame:
     """The frame for arguments of these shapes. `InputError` if the plan does not hold for them."""
     dimensions = checked_dimensions(plan, shapes)
+    resolved = Resolved(dimensions)
 
     def array_type(tensor: Tensor) -> ArrayType:
         numpy_dtype(tensor.dtype)  # so that a backend can name it to NumPy
-        return ArrayType(tensor.dtype, shape_at(tensor, dimensions))
+        return ArrayType(tensor.dtype, resolved.each(tensor.shape))
 
     def result(place: int, tensor: Tensor) -> ArrayType | LateType | Array:
         if is_late(tensor.shape):
@@ -86,25 +89,27 @@ def frame_for(plan: Plan, shapes: Sequence[tuple[int, ...]]) -> Frame:
             return LateType(tensor.dtype, tensor.shape)
         if place not in plan.placeholders:
             return array_type(tensor)
-        return np.broadcast_to(np.zeros((), numpy_dtype(tensor.dtype)), shape_at(tensor, dimensions))
+        return np.broadcast_to(np.zeros((), numpy_dtype(tensor.dtype)), resolved.each(tensor.shape))
 
     def dense(constant: Tensor) -> Array:
         assert constant.value is not None
         value = constant.value
-        return np.require(value if value.ndim else np.broadcast_to(value, shape_at(constant, dimensions)), None, "C")
+        if constant.shape and not value.ndim:
+            return np.full(resolved.each(constant.shape), value)
+        return value if value.flags.c_contiguous else value.copy("C")
 
     results = tuple(result(*it) for it in enumerate(plan.results))
     inputs, constants = tuple(map(array_type, plan.inputs)), tuple(map(dense, plan.constants))
     if not plan.has_control:
-        return Frame(plan, dimensions, inputs, results, constants, *_packed(plan, dimensions))
+        return Frame(plan, dimensions, inputs, results, constants, *_packed(plan, resolved))
     late = {slot for slot, size in enumerate(plan.temporaries, plan.first_temporary) if is_late(size)}
     late |= {slot for slot, it in enumerate(results, len(inputs)) if isinstance(it, LateType)}
     return Frame(plan, dimensions, inputs, results, constants, *packed_with_control(plan, dimensions), frozenset(late))
 
 
-def _packed(plan: Plan, dimensions: Mapping[str, int]) -> tuple[tuple[int, ...], int]:
+def _packed(plan: Plan, resolved: Resolved) -> tuple[tuple[int, ...], int]:
     launches = plan.only(Launch)
-    sizes = {slot: resolve(size, dimensions) for slot, size in enumerate(plan.temporaries, plan.first_temporary)}
+    sizes = dict(enumerate(resolved.each(plan.temporaries), plan.first_temporary))
     last_use = {slot: number for number, launch in enumerate(launches) for slot in launch.slots}
     last_use |= {copy.source: len(launches) for copy in plan.only(Copy)}
     offsets, arena = pack([(launch.slots, launch.device) for launch in launches], sizes, last_use)

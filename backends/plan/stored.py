@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from kernelyard.backends.ir.dtypes import numpy_dtype
+from kernelyard.backends.ir.dtypes import STORABLE, numpy_dtype
 from kernelyard.backends.ir.graph import Op, Tensor
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.ops import PRIMITIVES
@@ -132,8 +132,10 @@ def exactly(kind: type[T], value: Any) -> T:
 
 
 def _below(count: int, numbers: Iterable[Any]) -> tuple[int, ...]:
-    if not all(0 <= exactly(int, number) < count for number in numbers):
-        raise IndexError(f"one of {numbers!r:.40} is not below {count}")
+    for number in numbers:
+        if type(number) is not int or not 0 <= number < count:
+            exactly(int, number)
+            raise IndexError(f"one of {numbers!r:.40} is not below {count}")
     return tuple(numbers)
 
 
@@ -247,19 +249,23 @@ class _Reader:
         return Tensor(exactly(str, stated["name"]), stated["dtype"], self._sizes(stated["shape"]), value)
 
     def _constant(self, stated: Any) -> Tensor:
-        declared = self._tensor(stated)
-        value: Array = np.ndarray(stated["stored"], numpy_dtype(declared.dtype), self._fetch(stated["at"]))
-        pairs = zip(value.shape, declared.shape, strict=bool(value.ndim))
-        if any(isinstance(size, int) and size != stored for stored, size in pairs):
-            raise ValueError(f"constant {declared.name!r} is stored in another shape")
-        return self._tensor(stated, value)
+        if stated["dtype"] not in STORABLE:
+            raise KeyError(stated["dtype"])
+        value: Array = np.ndarray(stated["stored"], numpy_dtype(stated["dtype"]), self._fetch(stated["at"]))
+        constant = self._tensor(stated, value)
+        if value.ndim and value.shape != constant.shape:
+            pairs = zip(value.shape, constant.shape, strict=True)
+            if any(isinstance(size, int) and size != stored for stored, size in pairs):
+                raise ValueError(f"constant {constant.name!r} is stored in another shape")
+        return constant
 
     def _launch(self, stated: Any) -> Launch:
         name, device = exactly(str, stated["kernel"]), stated["device"]
         nests, numbers = (
             (self._value(stated["nests"]), ()) if "nests" in stated else ((), self._sizes(stated["numbers"]))
         )
-        _below(len(self._document["shares"]), [] if device is None else [device])
+        if device is not None:
+            _below(len(self._document["shares"]), [device])
         return Launch(name, _below(self._slots, stated["slots"]), nests, numbers, device, stated.get("note"))
 
     def _op(self, stated: Any) -> Op:

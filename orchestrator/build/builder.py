@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelyard.backends.api import Artifact, Backend, Family, Outcome, Split
+from kernelyard.backends.base import lazy
 from kernelyard.backends.base.collector import collector_paused
 from kernelyard.backends.base.errors import InputError, KernelyardError, LoadError
 from kernelyard.backends.base.lazy import dataclass, resolve_name
-from kernelyard.backends.plan.assemble import assemble
 from kernelyard.backends.plan.instructions import Plan
-from kernelyard.backends.plan.packing import constant_bytes, packed, with_dense_constants
+from kernelyard.cache.log import get_logger
 from kernelyard.cache.snapshots import Snapshots
-from kernelyard.orchestrator.build.compiler import Compiler, recompile
-from kernelyard.orchestrator.build.loop import build_kernels
 from kernelyard.orchestrator.build.outcome_cache import OutcomeCache, open_cache
 from kernelyard.orchestrator.build.plan_cache import CachedPlan, PlanCache, PlanInfo, decode_plan
-from kernelyard.orchestrator.build.prepared import Prepared, summarise
-from kernelyard.orchestrator.build.preparer import Preparer
 from kernelyard.orchestrator.config.options import Options
+from kernelyard.orchestrator.executors import choose
 from kernelyard.orchestrator.frontends.inputs import EMPTY_FOLDER, Input, inputs_of
 from kernelyard.orchestrator.runtime.program import Lowered, Module, Program
 from kernelyard.orchestrator.telemetry.recorder import BuildRecorder
@@ -32,9 +29,22 @@ from kernelyard.orchestrator.telemetry.status import BuildStatus, Progress
 from kernelyard.orchestrator.telemetry.summary import FileError, Summary
 
 if TYPE_CHECKING:
+    from kernelyard.backends.plan import assemble, packing
+    from kernelyard.orchestrator.build import compiler as compiling
+    from kernelyard.orchestrator.build import loop
+    from kernelyard.orchestrator.build import prepared as preparation
+    from kernelyard.orchestrator.build import preparer as preparing
+    from kernelyard.orchestrator.build.compiler import Compiler
+    from kernelyard.orchestrator.build.prepared import Prepared
+    from kernelyard.orchestrator.build.preparer import Preparer
     from kernelyard.orchestrator.build.resplit import LoweredGraph
+else:
+    assemble, packing = (lazy.module(f"kernelyard.backends.plan.{it}") for it in ("assemble", "packing"))
+    compiling, loop, preparation, preparing = (
+        lazy.module(f"{__package__}.{it}") for it in ("compiler", "loop", "prepared", "preparer")
+    )
 
-logger = logging.getLogger("kernelyard.build")
+logger = get_logger("kernelyard.build")
 
 _MOST_LISTED = 20
 
@@ -88,7 +98,8 @@ class Builder:
 
     def __init__(self, options: Options, cache: OutcomeCache, snapshots: Snapshots | None = None) -> None:
         self._options, self._cache, self._snapshots = options, cache, snapshots or Snapshots()
-        self._timeline, self._compiler = cache.status.timeline, Compiler(cache, options)
+        self._timeline = cache.status.timeline
+        self._compiler: Compiler | None = None
         self._preparer: Preparer | None = None
         self._stored: dict[Input, Prepared] = {}
 
@@ -99,9 +110,8 @@ class Builder:
             inputs = [it for _, group in groups for it in group]
             plans = PlanCache(inputs, self._cache, self._options, self._snapshots)
             cached = plans.find()
-        self._compiler.meanwhile = partial(self._store_workers_plans, plans)
-        with self._compiler:
-            planned, module = self._plan_and_load(inputs, cached)
+        with ExitStack() as workers:
+            planned, module = self._plan_and_load(inputs, cached, partial(self._run_loop, plans, workers))
         with collector_paused():
             self._store_workers_plans(plans)
             made = self._new_plans(plans, planned) | {key: it.plan for key, it in planned.items() if it.plan}
@@ -113,18 +123,24 @@ class Builder:
             summary = self._record([it for it, _ in results], module, recorder)
         return BuildResult(summary, [program for _, program in results])
 
-    def _run_loop(self, inputs: Sequence[Input]) -> dict[Input, _Planned]:
+    def _run_loop(self, plans: PlanCache, workers: ExitStack, inputs: Sequence[Input]) -> dict[Input, _Planned]:
         """Prepare these inputs, and build their kernels."""
         options = self._options
-        preparer = self._preparer = self._preparer or Preparer(options, self._cache, self._compiler, self._snapshots)
+        if not (preparer := self._preparer):
+            self._compiler = workers.enter_context(compiling.Compiler(self._cache, options))
+            self._compiler.meanwhile = partial(self._store_workers_plans, plans)
+            preparer = self._preparer = preparing.Preparer(options, self._cache, self._compiler, self._snapshots)
         compiler = None if options.fail_on_miss or options.toolchain else self._compiler
-        build_kernels(inputs, preparer, self._cache, compiler)
+        loop.build_kernels(inputs, preparer, self._cache, compiler)
         with collector_paused():
             here = {it: self._from_graph(graph) for it, graph in preparer.graphs.items()}
             return here | {it: self._from_worker(it, prepared) for it, prepared in preparer.planned.items()}
 
     def _plan_and_load(
-        self, inputs: Sequence[Input], cached: Mapping[Input, CachedPlan]
+        self,
+        inputs: Sequence[Input],
+        cached: Mapping[Input, CachedPlan],
+        run_loop: Callable[[Sequence[Input]], dict[Input, _Planned]],
     ) -> tuple[dict[Input, _Planned], Module]:
         """A cached object that is whole but does not load is built again, once."""
         cache, suspects = self._cache, set[str]()
@@ -133,7 +149,7 @@ class Builder:
             if planned:
                 logger.info("%d of %d inputs have their plans and kernels cached", len(planned), len(inputs))
             if rest := [it for it in inputs if it not in planned]:
-                planned |= self._run_loop(rest)
+                planned |= run_loop(rest)
             infos = [planned[it].info for it in inputs if it in planned]
             libraries = sorted({name for info in infos for name in info.libraries})
             names = dict.fromkeys([*libraries, *(name for info in infos for name in info.kernels)])
@@ -144,13 +160,17 @@ class Builder:
             except LoadError as error:
                 unusable = {name for name, artifact in artifacts.items() if artifact.code == error.code}
                 cache.forget(unusable)
-                if not unusable or unusable & (self._compiler.compiled | suspects):
+                if not unusable or unusable & (self._compiled | suspects):
                     raise
                 logger.warning("dropping %d cached kernel(s): %s", len(unusable), error)
                 suspects |= unusable
             else:
-                again = partial(recompile, self._options)
+                again = partial(_recompile, self._options)
                 return planned, Module(dict(cache.labels), artifacts, tuple(libraries), link, again)
+
+    @property
+    def _compiled(self) -> set[str]:
+        return self._compiler.compiled if self._compiler else set()
 
     def _new_plans(self, plans: PlanCache, planned: Mapping[Input, _Planned]) -> dict[Input, Plan | Callable[[], Plan]]:
         """Those of the inputs that were read here. Any that is not to be cached waits until it is used."""
@@ -162,7 +182,7 @@ class Builder:
                 if plans.takes(key, it.info):
                     made[key], entries[key] = plans.entry(key, plan(), it.info, it.companions)
                 else:
-                    made[key] = partial(lambda strided: with_dense_constants(strided()), plan)
+                    made[key] = partial(lambda strided: packing.with_dense_constants(strided()), plan)
         if entries:
             plans.store(entries)
         return made
@@ -184,7 +204,7 @@ class Builder:
         )
 
     def _from_graph(self, graph: LoweredGraph) -> _Planned:
-        source, prepared = graph.source, summarise(graph)
+        source, prepared = graph.source, preparation.summarise(graph)
         if (failed := self._failed(source.path, prepared)) or not source.graph:
             return failed or _Planned(source.path, prepared.info)
         lowered = Lowered(source.graph, graph.steps)
@@ -208,8 +228,10 @@ class Builder:
         return _Planned(path, prepared.info._replace(kernels=(), libraries=()), error=error) if error else None
 
     def _record(self, planned: Sequence[_Planned], module: Module, recorder: BuildRecorder) -> Summary:
-        infos, outcomes, compiled = [it.info for it in planned], self._cache.outcomes, self._compiler.compiled
+        infos, outcomes, compiled = [it.info for it in planned], self._cache.outcomes, self._compiled
         kernels = module.artifacts.keys() - module.libraries
+        options = self._options
+        unused = choose(options.executor, address=options.ray_address, work_seconds=0, jobs=options.jobs)
         summary = Summary(
             graphs=len(planned),
             nodes=sum(info.nodes for info in infos),
@@ -219,8 +241,8 @@ class Builder:
             failed=sum(not isinstance(outcomes[name], Artifact | Split) for name in compiled),
             splits=sum(len(it.ops) > 1 for info in infos for it in info.resplits),
             iterations=max(self._cache.status.rounds, _rounds(infos, outcomes)),
-            executor=self._compiler.kind,
-            hosts=len(self._compiler.hosts),
+            executor=self._compiler.kind if self._compiler else unused,
+            hosts=len(self._compiler.hosts) if self._compiler else 0,
             chains=[length for info in infos for length in info.chains],
             errors=[FileError(path=str(it.path), message=it.error) for it in planned if it.error],
         )
@@ -235,9 +257,13 @@ class Builder:
 def _assembled(lowered: Lowered, family: Family, backend: Backend, most: int) -> Plan:
     """The plan, with its weights packed unless its constants take over `most` bytes."""
     graph, steps = lowered
-    if family.packer and 0 < constant_bytes(x for step in steps for x in step.binding.buffers) <= most:
-        steps = packed(steps, partial(resolve_name(family.packer), backend))
-    return assemble(graph, steps, family.flat_plans)
+    if family.packer and 0 < packing.constant_bytes(x for step in steps for x in step.binding.buffers) <= most:
+        steps = packing.packed(steps, partial(resolve_name(family.packer), backend))
+    return assemble.assemble(graph, steps, family.flat_plans)
+
+
+def _recompile(*arguments: Any) -> Mapping[str, Artifact]:
+    return compiling.recompile(*arguments)
 
 
 def _rounds(infos: Sequence[PlanInfo], outcomes: Mapping[str, Outcome]) -> int:
@@ -257,7 +283,7 @@ def _lowered_again(it: Input, info: PlanInfo, options: Options, outcomes: Mappin
     options = replace(options, read_only=True)
     with open_cache(options) as cache:
         cache.outcomes |= outcomes
-        build_kernels([it], preparer := Preparer(options, cache), cache, compiler=None)
+        loop.build_kernels([it], preparer := preparing.Preparer(options, cache), cache, compiler=None)
     graph = preparer.graphs[it]
     if graph.source.graph is None or {step.kernel.name for step in graph.steps} != set(info.kernels):
         raise InputError(f"{it.given} has changed since it was built")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from operator import index
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernelyard.backends.api import (
     Artifact,
@@ -23,7 +23,6 @@ from kernelyard.backends.api import (
 )
 from kernelyard.backends.base.collector import importing
 from kernelyard.backends.base.process import Limits
-from kernelyard.backends.plan.assemble import Step
 from kernelyard.cache.entry import Entry
 from kernelyard.cache.key import Key
 from kernelyard.cache.tiers import KernelCache
@@ -31,6 +30,9 @@ from kernelyard.orchestrator.build.toolchain import fingerprint, with_recorded_t
 from kernelyard.orchestrator.config.options import Options
 from kernelyard.orchestrator.telemetry.counters import add_counters
 from kernelyard.orchestrator.telemetry.status import BuildStatus
+
+if TYPE_CHECKING:
+    from kernelyard.backends.plan.assemble import Step
 
 _NO_LIMIT = 2**62
 _KINDS: dict[type, str] = {Split: "split", Rejected: "rejected", Exhausted: "exhausted"}
@@ -177,7 +179,7 @@ class OutcomeCache:
         return True
 
 
-def units_of(steps: Iterable[Step], backend: Backend) -> dict[str, Unit]:
+def units_of(steps: Iterable["Step"], backend: Backend) -> dict[str, Unit]:
     """By name: the libraries that these steps need, then their kernels."""
     kernels = {step.kernel.name: step.kernel for step in steps}
     return {**{it.name: it for kernel in kernels.values() for it in backend.libraries(kernel)}, **kernels}

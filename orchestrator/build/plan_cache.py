@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,20 +12,19 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from threading import Thread
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from kernelyard.backends.api import Artifact, Outcome
+from kernelyard.backends.base import lazy
 from kernelyard.backends.base.errors import KernelyardError
-from kernelyard.backends.base.lazy import pattern
 from kernelyard.backends.generators import source_digest
 from kernelyard.backends.ir.graph import Tensor
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.plan import stored
 from kernelyard.backends.plan.instructions import Plan
-from kernelyard.backends.plan.packing import constant_bytes, constants_file, with_constants_in, with_dense_constants
 from kernelyard.cache.entry import Entry
 from kernelyard.cache.key import Key
 from kernelyard.cache.snapshots import Snapshot, Snapshots
@@ -34,6 +32,11 @@ from kernelyard.orchestrator.build.outcome_cache import OutcomeCache
 from kernelyard.orchestrator.config.options import OPTIONS, Options
 from kernelyard.orchestrator.frontends.inputs import Input, is_model, is_onnx
 from kernelyard.orchestrator.telemetry.summary import Resplit
+
+if TYPE_CHECKING:
+    from kernelyard.backends.plan import packing
+else:
+    packing = lazy.module("kernelyard.backends.plan.packing")
 
 # Every other option enters a plan's key, and so will any new one.
 _INDIFFERENT = {
@@ -50,8 +53,6 @@ _LARGEST_PLAN, _SHARE_OF_CACHE = 2**28, 8
 _LINE = 64
 # Constants get a file of their own once so many bytes of them, and such a share, are not in the model's files.
 _LEAST_PACKED, _PACKED_SHARE = 2**19, 16
-
-_VERSION = pattern(r"^Version: *(\S+)", re.MULTILINE)
 
 
 class PlanInfo(NamedTuple):
@@ -149,22 +150,26 @@ class PlanCache:
         """For a plan that was made here, from the input and these other files: the plan to run, and its entry."""
         path, take = self._files[it][0], self._snapshots.take
         if not all(file.is_relative_to(path.parent) for file in companions):
-            return with_dense_constants(plan), None
+            return packing.with_dense_constants(plan), None
         digests = [(str(file.relative_to(path.parent)), take(file).digest) for file in companions]
         sources = [path, *companions] if it.data is None else []
         files = [take(file).data for file in sources]
         if packed := self._packed(plan, files, sources):
-            plan = with_constants_in(plan, packed.data)
+            plan = packing.with_constants_in(plan, packed.data)
             return plan, plan_entry(plan, info, digests, [packed.data], self._most, packed.digest)
-        plan = with_dense_constants(plan)
+        plan = packing.with_dense_constants(plan)
         return plan, plan_entry(plan, info, digests, files, self._most)
 
     def _packed(self, plan: Plan, files: Sequence[Array], sources: Sequence[Path]) -> Snapshot | None:
         """All of the plan's constants, as a file that takes the place of the model's own."""
-        places, total = _Constants(files), constant_bytes(plan.constants)
-        made = constant_bytes(x for x in plan.constants if x.value is not None and not places.find(x.value))
+        places, total = _Constants(files), packing.constant_bytes(plan.constants)
+        made = packing.constant_bytes(x for x in plan.constants if x.value is not None and not places.find(x.value))
         pays = made >= max(_LEAST_PACKED, min(total // _PACKED_SHARE, self._most))
-        return self._snapshots.keep(constants_file(plan), sources) if pays and total <= self._snapshots.room else None
+        return (
+            self._snapshots.keep(packing.constants_file(plan), sources)
+            if pays and total <= self._snapshots.room
+            else None
+        )
 
     def _context(self) -> str:
         chosen = [(name, getattr(self._options, name)) for name in OPTIONS if name not in _INDIFFERENT]
@@ -275,10 +280,12 @@ def package_version(name: str) -> str | None:
         return str(loaded)
     if find_spec(name) is None:
         return None
-    metadata = re.compile(rf"{name}(_weekly)?-.*\.dist-info")
+    starts = f"{name}-", f"{name}_weekly-"
     for folder in sys.path:
         with suppress(OSError):
-            for entry in sorted(filter(metadata.fullmatch, os.listdir(folder or "."))):  # noqa: PTH208
-                if found := _VERSION.search(Path(folder, entry, "METADATA").read_text("latin-1")):
-                    return found[1]
+            entries = (it for it in os.listdir(folder or ".") if it.startswith(starts))  # noqa: PTH208
+            for entry in sorted(it for it in entries if it.endswith(".dist-info")):
+                _, found, rest = Path(folder, entry, "METADATA").read_bytes().partition(b"\nVersion:")
+                if found and (words := rest[:200].split()):
+                    return words[0].decode(errors="replace")
     return getattr(import_module(name), "__version__", None)

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from kernelyard.backends.api import Failure, Split, Unit, find_family
+from kernelyard.backends.base import lazy
 from kernelyard.backends.base.collector import collector_paused
 from kernelyard.backends.base.errors import KernelyardError, SetupError
 from kernelyard.backends.base.lazy import pattern
@@ -32,23 +32,13 @@ from kernelyard.orchestrator.executors import Done, Executor, Lost, UnfitWorker
 from kernelyard.orchestrator.frontends.inputs import Input
 from kernelyard.orchestrator.telemetry.timeline import Run
 
-
-class _ImportedOnUse:
-    """A module of this folder. The front ends and the passes are slow to import, and the driver may need neither."""
-
-    def __init__(self, module: str) -> None:
-        self._module = f"{__package__}.{module}"
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(import_module(self._module), name)
-
-
 if TYPE_CHECKING:
     from kernelyard.orchestrator.build import prepare, resplit
     from kernelyard.orchestrator.build.resplit import LoweredGraph
     from kernelyard.orchestrator.passes.chains import ChainDecision
 else:
-    prepare, resplit = _ImportedOnUse("prepare"), _ImportedOnUse("resplit")
+    # The front ends and the passes are slow to import, and the driver may need neither.
+    prepare, resplit = lazy.module(f"{__package__}.prepare"), lazy.module(f"{__package__}.resplit")
 
 logger = logging.getLogger("kernelyard.build")
 

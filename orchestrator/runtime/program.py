@@ -4,22 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from kernelyard.backends.api import Artifact, Executable, Linker, Unit
+from kernelyard.backends.base.collector import collector_paused
 from kernelyard.backends.base.errors import InputError, UsageError
 from kernelyard.backends.base.forks import cached_property
 from kernelyard.backends.ir.dtypes import numpy_dtype
 from kernelyard.backends.ir.graph import Graph, Tensor
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.randomness import KEY
-from kernelyard.backends.plan.assemble import Step
 from kernelyard.backends.plan.frame import frame_for
 from kernelyard.backends.plan.instructions import FlagError, Plan
 from kernelyard.orchestrator.runtime.seeds import RandomKeys
 from kernelyard.orchestrator.runtime.signature import TensorInfo, input_infos, output_infos
+
+if TYPE_CHECKING:
+    from kernelyard.backends.plan.assemble import Step
 
 _MOST_SHAPES = 256
 _HOST_DEVICES = (1, 3, 11)  # in DLPack: the CPU's memory, plain or pinned by CUDA or ROCm
@@ -119,7 +122,8 @@ class Program:
 
     @cached_property
     def plan(self) -> Plan:
-        return self._plan if isinstance(self._plan, Plan) else self._plan()
+        with collector_paused():
+            return self._plan if isinstance(self._plan, Plan) else self._plan()
 
     @cached_property
     def lowered(self) -> Lowered:

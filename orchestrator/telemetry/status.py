@@ -1,14 +1,14 @@
 """What a build tells while it runs: its log lines, its progress and its timeline."""
 
-import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from kernelyard.backends.api import Library, Unit
+from kernelyard.cache.log import get_logger
 from kernelyard.orchestrator.telemetry.timeline import Timeline
 
-logger = logging.getLogger("kernelyard.build")
+logger = get_logger("kernelyard.build")
 
 Progress = Callable[[int, int], None]
 """Is told how many of a round's misses are done, and how many there are."""

@@ -1,7 +1,6 @@
 """A build's timeline in Chrome's trace format, which Perfetto opens."""
 
 import json
-import logging
 import os
 import time
 from collections import Counter
@@ -13,11 +12,12 @@ from typing import Any, TypeAlias
 
 from kernelyard.backends.api import Artifact, Library
 from kernelyard.backends.base.errors import UsageError
+from kernelyard.cache.log import get_logger
 from kernelyard.cache.tiers import KernelCache
 from kernelyard.orchestrator.telemetry.summary import Resplit, Summary
 from kernelyard.orchestrator.telemetry.timeline import DRIVER, Timeline
 
-logger = logging.getLogger("kernelyard.report")
+logger = get_logger("kernelyard.report")
 
 Event: TypeAlias = dict[str, Any]
 

@@ -39,3 +39,20 @@ def test_a_device_reuses_its_own_memory():
     lines = [[Tensor("t", "uint8", (64,)) for _ in range(6)] for _ in range(2)]
     launches = [(line[n : n + 2], device) for device, line in enumerate(lines) for n in range(5)]
     assert packed(launches)[1] == 4 * 64
+
+
+def test_a_large_arena_is_packed_largest_first_and_nothing_alive_overlaps():
+    sizes = [2**20, 2**20, 2**21, 2**21, 2**22, 2**22]
+    chain = [Tensor("t", "uint8", (size,)) for size in sizes]
+    assert packed([(chain[n : n + 2], None) for n in range(5)])[1] == 2**23
+    for seed in range(60):
+        rng, made, launches = random.Random(seed), [], []
+        for _ in range(30):
+            new = Tensor("t", "uint8", (rng.choice([0, 100, *sizes]),))
+            launches.append(([*rng.sample(made[-6:], min(len(made), 2)), new], None))
+            made.append(new)
+        offsets, size = packed(launches)
+        last = {x: number for number, (buffers, _) in enumerate(launches) for x in buffers}
+        assert all(offsets[x] + x.size <= size and offsets[x] % 64 == 0 for x in made)
+        for (_, a), (born, b) in combinations(enumerate(made), 2):
+            assert last[a] < born or not -max(a.size, 1) < offsets[a] - offsets[b] < max(b.size, 1)

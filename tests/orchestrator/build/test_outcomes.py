@@ -11,7 +11,7 @@ from graphs import Sketch, assert_right
 
 import kernelyard
 from kernelyard.backends.base.process import Limits
-from kernelyard.backends.c import backend, toolchain
+from kernelyard.backends.c import render, toolchain
 from kernelyard.orchestrator.build.resplit import GeneratorError
 from kernelyard.orchestrator.config.options import load_options
 from kernelyard.orchestrator.diagnostics.explain import Finding, explain_paths
@@ -208,9 +208,9 @@ def test_no_compiler_is_one_clear_error(shop: Workshop) -> None:
 def test_a_generator_that_raises_warns_and_splits_unless_strict(
     shop: Workshop, monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture, companions: int
 ) -> None:
-    paths, render = shop.inputs(chain("Tanh", "Exp"), *[chain("Abs")] * companions), backend.render
+    paths, real = shop.inputs(chain("Tanh", "Exp"), *[chain("Abs")] * companions), render.render
     with monkeypatch.context() as patch:
-        patch.setattr(backend, "render", lambda kernel, isa: [][0] if len(kernel.ops) > 1 else render(kernel, isa))
+        patch.setattr(render, "render", lambda kernel, isa: [][0] if len(kernel.ops) > 1 else real(kernel, isa))
         with pytest.raises(GeneratorError, match="IndexError"):
             kernelyard.build(paths, strict=True, read_only=True)
         assert shop.build(paths).splits == 1
