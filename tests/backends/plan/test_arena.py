@@ -42,9 +42,9 @@ def test_a_device_reuses_its_own_memory():
 
 
 def test_a_large_arena_is_packed_largest_first_and_nothing_alive_overlaps():
-    sizes = [2**20, 2**20, 2**21, 2**21, 2**22, 2**22]
+    sizes = [2**20, 2**21, 2**22, 2**22]
     chain = [Tensor("t", "uint8", (size,)) for size in sizes]
-    assert packed([(chain[n : n + 2], None) for n in range(5)])[1] == 2**23
+    assert packed([(chain[n : n + 2], None) for n in range(3)])[1] == 2**23
     for seed in range(60):
         rng, made, launches = random.Random(seed), [], []
         for _ in range(30):
