@@ -60,16 +60,16 @@ def _array(stated: Any, dtype: str) -> Array:
 
 
 @lru_cache(maxsize=1024)
-def _number(kind: type, spelling: str, dtype: str) -> Array:
+def _number(whole: bool, spelling: str, dtype: str) -> Array:
     """A network uses the same few numbers again and again. They go by their text, because 0.0 == -0.0."""
-    return _array(kind(spelling), dtype)
+    return _array(int(spelling) if whole else float(spelling), dtype)
 
 
 def constant(literal: Literal, dtype: str) -> Tensor:
     """A literal as a tensor. A float is rounded to the dtype, but an integer must fit exactly."""
     kind = type(stated := literal.value)
     is_number = kind is float or (kind is int and stated.bit_length() <= 64)
-    value = _number(kind, repr(stated), dtype) if is_number else _array(stated, dtype)
+    value = _number(kind is int, repr(stated), dtype) if is_number else _array(stated, dtype)
     shape = value.shape if literal.shape is None else literal.shape
     check_limits(dtype, shape)
     if value.size != 1 and value.size != product(shape):
