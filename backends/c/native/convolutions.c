@@ -8,6 +8,7 @@
 
 #include "depthwise.c"
 #include "direct.c"
+#include "winograd.c"
 
 enum {
     MOST_SUMS = 6144,       /* of a block's panel */
@@ -17,13 +18,13 @@ enum {
     BLOCKS_PER_THREAD = 6,
 };
 
+static void (*const methods[])(const convolution *, const block *, const float *filters) = {
+    [DIRECT] = convolve_block, [DEPTHWISE] = filter_block, [WINOGRAD] = convolve_tiles};
+
 static void convolve_blocks(const void *context, int64_t begin, int64_t end, int thread) {
     const convolution *job = context;
     const geometry *shape = &job->shape;
-    char *const own = job->scratch + thread * job->thread_bytes;
-    block place = {.sums = (float *)own, .table = (const float **)(own + job->sum_bytes)};
-    place.spare = (float *)((char *)place.table + job->table_bytes);
-    place.staging = (char *)place.spare + job->spare_bytes;
+    block place = own_scratch(job, thread);
     for (; begin < end; begin++) {
         const int64_t columns = shape->groups * job->across;
         const int64_t column = job->down_first ? begin / job->down : begin % columns;
@@ -35,7 +36,7 @@ static void convolve_blocks(const void *context, int64_t begin, int64_t end, int
         float *filters =
             job->packed ? job->packed + band * band_floats(shape) : (float *)(place.staging + job->call->staging);
         if (!job->packed) pack_filters(job, filters, place.group, place.filter, place.filters);
-        (job->depthwise ? filter_block : convolve_block)(job, &place, filters);
+        methods[job->method](job, &place, filters);
     }
 }
 
@@ -62,26 +63,35 @@ KY_INLINE int has_padding_across(const geometry *shape) {
 /* A line of the window is one run, unless its taps are long enough to be read without copying its edges. */
 static void choose_runs(convolution *job) {
     const geometry *shape = &job->shape;
-    const int adjacent = !job->depthwise && shape->groups == 1 && shape->dilation.width == 1;
+    const int adjacent = job->method != DEPTHWISE && shape->groups == 1 && shape->dilation.width == 1;
     const int joined = adjacent && (shape->channels < 32 || !has_padding_across(shape));
     job->runs = shape->window.height * (joined ? 1 : shape->window.width), job->run_length = shape->depth / job->runs;
+}
+
+static int64_t most_pixels(const convolution *job, int64_t panel) {
+    const geometry *shape = &job->shape;
+    if (job->method == WINOGRAD) return job->down_first ? 72 : shape->filters * shape->channels > 8192 ? 48 : 24;
+    const int64_t most = ky_min(job->method == DIRECT ? MOST_SUMS / panel : MOST_PIXELS, MOST_ADDRESSES / job->runs);
+    return ky_max(1, most / PIXEL_UNIT) * PIXEL_UNIT;
 }
 
 /* Threads share out whichever is larger: the image, or the filters. */
 static void choose_blocks(convolution *job, int threads) {
     const geometry *shape = &job->shape;
-    const int64_t panel = ky_round_up(part_size(shape->filters, job->depthwise ? MOST_CHANNELS : PANEL, BAND), BAND);
+    const int depthwise = job->method == DEPTHWISE;
+    const int64_t panel = ky_round_up(part_size(shape->filters, depthwise ? MOST_CHANNELS : PANEL, BAND), BAND);
     const int64_t panels = ky_ceil_div(shape->filters, panel), wanted = threads > 1 ? BLOCKS_PER_THREAD * threads : 1;
-    int64_t most = ky_min(job->depthwise ? MOST_PIXELS : MOST_SUMS / panel, MOST_ADDRESSES / job->runs);
-    most = ky_max(1, ky_min(most, MOST_PIXELS) / PIXEL_UNIT) * PIXEL_UNIT;
-    job->down_first = !job->depthwise && shape->filters * shape->depth > shape->pixels * shape->channels;
-    const int by_panels = job->depthwise || job->down_first || shape->pixels * shape->groups < wanted * PIXEL_UNIT;
+    const int64_t filter_floats = job->method == WINOGRAD ? shape->channels : shape->depth;
+    job->down_first = !depthwise && shape->filters * filter_floats > shape->pixels * shape->channels;
+    const int few = job->method == DIRECT && shape->pixels * shape->groups < wanted * PIXEL_UNIT;
+    const int by_panels = depthwise || job->down_first || few;
     job->width = by_panels ? panel : shape->filters, job->across = by_panels ? panels : 1;
+    int64_t most = most_pixels(job, panel);
     const int64_t columns = shape->groups * job->across;
     if (columns % threads || !job->down_first)
         most = ky_min(most, ky_round_up(ky_ceil_div(shape->pixels, ky_ceil_div(wanted, columns)), PIXEL_UNIT));
     job->height = part_size(shape->pixels, most, PIXEL_UNIT);
-    if (job->depthwise && shape->result.width <= MOST_PIXELS && slider(shape))
+    if (job->method == DEPTHWISE && shape->result.width <= MOST_PIXELS && slider(shape))
         job->height = ky_max(1, job->height / shape->result.width) * shape->result.width;
     job->down = ky_ceil_div(shape->pixels, job->height);
 }
@@ -91,10 +101,15 @@ static int64_t whole_lines(int64_t floats) { return ky_round_up(floats * sizeof(
 static void measure_scratch(convolution *job, int packs) {
     const geometry *shape = &job->shape;
     const int copies_edges = job->runs < shape->window.height * shape->window.width && has_padding_across(shape);
-    job->sum_bytes =
-        whole_lines(job->depthwise ? FINISHED_TOGETHER + STRIP * MOST_CHANNELS : (job->height + STRIP) * PANEL);
+    job->sum_bytes = whole_lines(job->method == DEPTHWISE ? FINISHED_TOGETHER + STRIP * MOST_CHANNELS
+                                                          : (job->height + STRIP) * PANEL);
     job->table_bytes = ky_round_up(job->runs * table_pitch(job) * sizeof(float *), 64);
     job->spare_bytes = copies_edges ? whole_lines(job->height * shape->depth + KY_LANES) : 0;
+    if (job->method == WINOGRAD) {
+        job->sum_bytes = whole_lines((PLACES + 4) * sum_pitch(job)), job->table_bytes *= 2;
+        job->spare_bytes = whole_lines(job->down_first ? PLACES * job->run_length * PANEL
+                                                       : transformed_image_floats(job, job->height));
+    }
     job->thread_bytes = job->sum_bytes + job->table_bytes + job->spare_bytes + job->call->staging;
     job->thread_bytes += packs ? whole_lines(ky_round_up(job->width, BAND) * shape->depth) : 0;
 }
@@ -121,33 +136,42 @@ int ky_convolutions(const ky_call *call, const ky_services *services) {
     const int64_t images = shape->pixels / (shape->result.height * shape->result.width);
     const int64_t elements = images * shape->image.height * shape->image.width * shape->channels;
     locate_operands(&job);
-    job.depthwise = shape->groups > 1 && shape->filters == 1 && shape->groups == shape->channels;
-    if (job.depthwise) shape->filters = shape->groups, shape->groups = 1;
+    if (shape->groups > 1 && shape->filters == 1 && shape->groups == shape->channels) job.method = DEPTHWISE;
+    if (job.method == DEPTHWISE) shape->filters = shape->groups, shape->groups = 1;
     lengthen_lines(shape);
     choose_runs(&job);
 
     const int64_t bands = shape->groups * ky_ceil_div(shape->filters, BAND), weights = bands * band_floats(shape);
     const double cycles = (shape->pixels + 8.) * bands * BAND * (shape->depth + call->nest->cost) / KY_LANES;
     const int threads = ky_threads_for(shape->pixels * bands, cycles, call->threads);
+    if (job.method == DIRECT && suits_winograd(shape)) job.method = WINOGRAD, cut_into_tiles(&job);
     choose_blocks(&job, threads);
     /* Filters that one block reads are packed by it, and stay in its cache. */
-    const int packs_first = !shape->packed && job.down > 1;
+    const int packs_first = !shape->packed && (job.down > 1 || (job.method == WINOGRAD && !job.down_first));
     measure_scratch(&job, !shape->packed && !packs_first);
 
     const int64_t zero_bytes = whole_lines(ky_max(shape->channels, job.run_length));
     const int64_t filter_bytes = packs_first ? whole_lines(weights) : 0;
     const int64_t image_bytes = product->dtype == KY_FLOAT32 ? 0 : whole_lines(elements);
-    char *const memory = services->workspace(zero_bytes + filter_bytes + image_bytes + threads * job.thread_bytes);
+    const int64_t transformed_bytes = job.method != WINOGRAD
+                                          ? 0
+                                          : whole_lines(job.down_first ? transformed_image_floats(&job, shape->pixels)
+                                                                       : bands * transformed_band_floats(shape));
+    const int64_t shared_bytes = zero_bytes + filter_bytes + transformed_bytes + image_bytes;
+    char *const memory = services->workspace(shared_bytes + threads * job.thread_bytes);
     if (!memory) return 0;
     job.zeros = __builtin_memset(memory, 0, zero_bytes);
     job.packed = shape->packed ? (float *)job.weights : packs_first ? (float *)(memory + zero_bytes) : 0;
-    job.scratch = memory + zero_bytes + filter_bytes + image_bytes;
+    job.transformed = (float *)(memory + zero_bytes + filter_bytes), job.scratch = memory + shared_bytes;
     if (packs_first) services->parallel(pack_bands, &job, bands, weights / 4., threads);
     if (image_bytes) {
         const widening work = {(float *)(job.scratch - image_bytes), (const char *)job.image, elements, product->dtype};
         services->parallel(widen_vectors, &work, ky_ceil_div(elements, KY_LANES), elements / 8., threads);
         job.image = work.to;
     }
+    if (transformed_bytes)
+        services->parallel(job.down_first ? transform_tiles : transform_bands, &job,
+                           job.down_first ? shape->pixels : bands, transformed_bytes / 32., threads);
     services->parallel(convolve_blocks, &job, shape->groups * job.across * job.down, cycles, threads);
     return 1;
 }

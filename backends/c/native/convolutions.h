@@ -39,14 +39,16 @@ typedef struct {
     const ky_call *call;
     const ky_services *services;
     geometry shape; /* A depthwise convolution has one group here, and a filter for each channel. */
-    int depthwise;
+    enum { DIRECT, DEPTHWISE, WINOGRAD } method;
     const char *weights; /* as they were given */
     ky_codes codes;
     const float *image, *zeros;
     float *packed; /* null if each block packs its own filters */
     int64_t runs, run_length;
+    plane untiled;                       /* Winograd's result, */
+    float *transformed;                  /* and what its threads share */
     int64_t height, width, down, across; /* of a block, and how many there are */
-    int down_first;
+    int down_first;                      /* whether the filters are larger than the image, and so are shared out */
     char *scratch;
     int64_t thread_bytes, table_bytes, spare_bytes, sum_bytes;
 } convolution;
@@ -58,6 +60,12 @@ typedef struct {
     float *spare, *sums;
     char *staging;
 } block;
+
+static block own_scratch(const convolution *job, int thread) {
+    char *const sums = job->scratch + thread * job->thread_bytes, *const addresses = sums + job->sum_bytes;
+    char *const spare = addresses + job->table_bytes;
+    return (block){.table = (const float **)addresses, (float *)spare, (float *)sums, spare + job->spare_bytes};
+}
 
 /* Some adjacent pixels of one line of the result. */
 typedef struct {

@@ -99,14 +99,20 @@ SHORT_STRIPS(2)
 static const strip_family strips[VECTORS] = {TALL(1), SHORT(2)};
 #endif
 
-/* The filters that are wanted after these are `next` bytes on. The first strips ask for a band of them each. */
-static void multiply_slice(float *sums, table seen, int64_t pixels, int vectors, sweep *work, int64_t next) {
-    const strip_family *family = &strips[vectors - 1];
-    int bands = ky_ceil_div(vectors * KY_LANES, BAND);
-    for (int64_t rows; pixels > 0; pixels -= rows, sums += rows * PANEL, seen += rows, next += work->apart) {
+/* The filters that are wanted next, and the bytes between their bands. */
+typedef struct {
+    const char *at;
+    int64_t apart;
+} lookahead;
+
+/* The first strips each ask for a band of the next filters. */
+static void multiply_slice(float *sums, table seen, int64_t pixels, int64_t filters, sweep *work, lookahead next) {
+    const strip_family *family = &strips[ky_ceil_div(filters, KY_LANES) - 1];
+    int bands = ky_ceil_div(filters, BAND);
+    for (int64_t rows; pixels > 0; pixels -= rows, sums += rows * PANEL, seen += rows, next.at += next.apart) {
         const int size = pixels == 1 ? 0 : pixels <= 4 || (pixels > family->rows && pixels <= 8) ? 1 : 2;
         rows = size == 2 ? family->rows : 4;
-        work->ahead = bands-- > 0 ? next : 0;
+        work->ahead = bands-- > 0 ? next.at - work->filters : 0;
         family->of[size](sums, seen, work);
     }
 }
@@ -124,8 +130,8 @@ static void multiply_filters(const convolution *job, const block *place, float *
             work.runs = ky_min(together, job->runs - run), work.count = ky_min(piece, length - work.start);
             const int64_t bytes = work.runs * work.count * BAND * sizeof *filters;
             const int64_t next = bytes + (work.filters + bytes == end ? (bands - 1) * work.apart : 0);
-            multiply_slice(sums, place->table + run * work.pitch, place->pixels, ky_ceil_div(count, KY_LANES), &work,
-                           next);
+            multiply_slice(sums, place->table + run * work.pitch, place->pixels, count, &work,
+                           (lookahead){work.filters + next, work.apart});
             work.filters += bytes;
         }
 }

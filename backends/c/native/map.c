@@ -55,12 +55,26 @@ static void finish(const ky_call *call, ky_cursor block, int64_t row, int64_t ro
     window view;
     view.column_axis = call->nest->rank - 1, view.row_axis = view.column_axis - 1;
     view.at[view.column_axis] = column, view.columns = columns, view.product = block, view.staging = staging;
-    for (const int64_t end = row + rows; row < end; row += view.rows, view.product.at += view.rows * block.row) {
-        int64_t rest = row;
-        for (int axis = view.row_axis; axis >= 0; rest /= call->sizes[axis--]) view.at[axis] = rest % call->sizes[axis];
-        view.rows = ky_min(end - row, KY_TILE / columns);
-        if (view.row_axis != KY_NO_AXIS)
+    const ky_pass *pass = call->nest->passes;
+    const int layer_axis = view.row_axis - 1;
+    int64_t steps[KY_MAX_OPERANDS];
+    for (int64_t end = row + rows, done; row < end; row += done, view.product.at += done * block.row) {
+        int64_t rest = row, layers = 1;
+        for (int axis = view.row_axis; axis > 0; rest /= call->sizes[axis--]) view.at[axis] = rest % call->sizes[axis];
+        view.rows = (end - row) * columns <= KY_TILE ? end - row : KY_TILE / columns;
+        if (view.row_axis != KY_NO_AXIS) {
+            view.at[0] = rest;
             view.rows = ky_min(view.rows, call->sizes[view.row_axis] - view.at[view.row_axis]);
-        run_tile(call, call->nest->passes, &view);
+        }
+        /* A short axis, as when an operand is enlarged, comes many times in one block. */
+        if (layer_axis >= 0 && view.rows == call->sizes[view.row_axis]) {
+            layers = ky_min((end - row) / view.rows, call->sizes[layer_axis] - view.at[layer_axis]);
+            for (int k = 0; k < pass->count; k++)
+                steps[k] = pass->operands[k].role == KY_PRODUCT
+                               ? view.rows * block.row
+                               : ky_strides(call, &pass->operands[k])[layer_axis] * pass->operands[k].size;
+        }
+        run_layers(call, pass, &view, layers, steps);
+        done = layers * view.rows;
     }
 }

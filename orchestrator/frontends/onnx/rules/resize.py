@@ -14,13 +14,14 @@ import numpy as np
 
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.dtypes import FLOATS, INTEGERS, ITEMSIZE
-from kernelyard.backends.ir.sizes import Size
+from kernelyard.backends.ir.sizes import Size, product, quotient
 from kernelyard.orchestrator.frontends.onnx.rules.table import rule
 from kernelyard.orchestrator.frontends.onnx.tracing.propagation import Ratio
 from kernelyard.orchestrator.frontends.onnx.tracing.writer import Listed, ModelWriter
 from kernelyard.orchestrator.ops.algebra import floor_div, minus
 from kernelyard.orchestrator.ops.call import axis_of
 from kernelyard.orchestrator.ops.expression import Value
+from kernelyard.orchestrator.ops.pooling import channels_first, channels_last
 
 MOST_TAPS = 256
 _REACH = {"linear": 1, "cubic": 2}
@@ -67,6 +68,11 @@ _SOURCES: dict[str, Callable[[ModelWriter, Value, _Axis], Any]] = {
     "tf_half_pixel_for_nn": lambda g, x, it: (x + 0.5) * it.down / it.up,
     "tf_crop_and_resize": _cropped,
 }
+_CENTRED, _FLOORED = (
+    ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"),
+    ("asymmetric", "tf_half_pixel_for_nn"),
+)
+"""At a whole scale, these take the element that a new one lies in: if they round, and if they take the floor."""
 _NEAREST: dict[str, Callable[[ModelWriter, Value], Any]] = {
     "round_prefer_floor": lambda g, x: -g.Floor(0.5 - x),
     "round_prefer_ceil": lambda g, x: g.Floor(x + 0.5),
@@ -139,8 +145,34 @@ def _ratio(g: ModelWriter, scale: Fraction | Value, dtype: str) -> list[Any]:
     return [g.constant(float(it), dtype) for it in scale.as_integer_ratio()]
 
 
+def _repeats(old: Size, new: Size, scale: Any, how: _Sampling) -> Size | None:
+    """How many times each element along an axis is repeated, if resizing does no more than that."""
+    transformation, rounds = how.coordinate_transformation_mode, how.nearest_mode.startswith("round")
+    takes_own = transformation in (_CENTRED if rounds else _FLOORED) and how.nearest_mode != "ceil"
+    if how.mode != "nearest" or not takes_own or isinstance(scale, Value) or old == 0:
+        return None
+    times = quotient(new, old)
+    return times if isinstance(times, int) and times > 0 and scale in (None, times) else None
+
+
+def _repeated(g: ModelWriter, x: Value, times: Sequence[Any]) -> Any:
+    """As a broadcast. Channels that stay as they are come last meanwhile, as they do in convolutions and pools."""
+    if len(times) > 2 and times[1] == 1 and times[-1] != 1:
+        return channels_first(g, _broadcast(g, channels_last(g, x), [times[0], *times[2:], 1]))
+    return _broadcast(g, x, times)
+
+
+def _broadcast(g: ModelWriter, x: Value, times: Sequence[int]) -> Any:
+    axes = [(size, count) if count > 1 else (size,) for size, count in zip(x.shape, times, strict=True)]
+    single = g.reshape(x, [size for axis in axes for size in (axis[0], 1)[: len(axis)]])
+    return g.reshape(g.expand(single, [size for axis in axes for size in axis]), list(map(product, axes)))
+
+
 def _resized(g: ModelWriter, x: Value, plan: dict[int, tuple[Size, Any]], roi: list[Fraction], how: _Sampling) -> Any:
     """`plan` gives each axis's new length, and its scale unless that follows from the lengths: a fraction, or data."""
+    times = {axis: _repeats(x.shape[axis], *wanted, how) for axis, wanted in plan.items()}
+    if all(times.values()):
+        return _repeated(g, x, [times.get(axis, 1) for axis in range(len(x.shape))])
     crops, outside = how.coordinate_transformation_mode == "tf_crop_and_resize", []
     dtype = "float64" if crops or how.mode == "nearest" else x.dtype
     for number, (axis, (length, scale)) in enumerate(plan.items()):
