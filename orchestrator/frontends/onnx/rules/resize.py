@@ -14,6 +14,7 @@ import numpy as np
 
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.dtypes import FLOATS, INTEGERS, ITEMSIZE
+from kernelyard.backends.ir.graph import MAX_RANK
 from kernelyard.backends.ir.sizes import Size, product, quotient
 from kernelyard.orchestrator.frontends.onnx.rules.table import rule
 from kernelyard.orchestrator.frontends.onnx.tracing.propagation import Ratio
@@ -171,7 +172,7 @@ def _broadcast(g: ModelWriter, x: Value, times: Sequence[int]) -> Any:
 def _resized(g: ModelWriter, x: Value, plan: dict[int, tuple[Size, Any]], roi: list[Fraction], how: _Sampling) -> Any:
     """`plan` gives each axis's new length, and its scale unless that follows from the lengths: a fraction, or data."""
     times = {axis: _repeats(x.shape[axis], *wanted, how) for axis, wanted in plan.items()}
-    if all(times.values()):
+    if all(times.values()) and 2 * len(x.shape) <= MAX_RANK:
         return _repeated(g, x, [times.get(axis, 1) for axis in range(len(x.shape))])
     crops, outside = how.coordinate_transformation_mode == "tf_crop_and_resize", []
     dtype = "float64" if crops or how.mode == "nearest" else x.dtype
