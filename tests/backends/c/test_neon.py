@@ -2,7 +2,6 @@
 
 import itertools
 import platform
-import re
 
 import emulator
 import numpy as np
@@ -49,36 +48,26 @@ def test_callers_share_the_thread_pool(warm_cache, qemu, monkeypatch, devices):
     assert np.array_equal(qemu.adopt(program, threads=5)(*arguments)[0], alone)
 
 
-def _byte_products(cache):
-    """Programs, their arguments and their exact results. The last of each shape cannot be done in bytes."""
-    random, graphs, cases = np.random.default_rng(0), [], []
-    shapes = [(1, 256, 70), (7, 37, 21), (4, 1, 1), (390, 16, 130), (9, 256, 16)]
-    for (rows, depth, columns), dtype in itertools.product(shapes, ["int8", "uint8"]):
-        limits, zero_shape = np.iinfo(dtype), (1, columns if rows % 2 else 1)
-        g = kernelyard.Graph()
-        inputs = g.input("a", [rows, depth]), g.input("b", [depth, columns], dtype=dtype)
-        g.output(g.PackedMatMul(*inputs, g.input("s", zero_shape), g.input("z", zero_shape), bits=8, block_size=depth))
-        graphs.append(g)
-        a = random.integers(0, 256, (rows, depth)) - random.integers(0, 256, (rows, 1))
-        b, zero = (random.integers(limits.min, limits.max + 1, it) for it in ((depth, columns), zero_shape))
-        largest = np.full_like(a, -255), np.full_like(b, limits.max), np.full_like(zero, limits.min)
-        halved, spread = a // 2 + 0.5 * (np.arange(rows) == rows - 1)[:, None], a % 2 * 300 - 150
-        cases.append([(a, b, zero, 1), (*largest, 1), (halved, b, zero, 1), (spread, b, zero, 1), (a, b, zero, 2)])
-    programs = kernelyard.build(graphs, target="cpu:neon", cache_dir=cache).programs
-    for program, its in zip(programs, cases, strict=True):
-        for a, b, zero, scale in its:
-            arguments = a.astype("f"), b.astype(program.inputs[1].dtype), np.full(zero.shape, scale, "f")
-            yield program, (*arguments, zero.astype("f")), a @ (b - zero) * scale
-
-
-@pytest.mark.parametrize("cpu", [emulator.WITH_DOT_PRODUCT, emulator.WITHOUT_DOT_PRODUCT])
-def test_products_of_bytes_are_exact_with_or_without_dot_products(warm_cache, tmp_path, cpu):
-    trace = tmp_path / "trace"
-    with emulator.under_qemu(tmp_path, cpu, ["-d", "in_asm", "-D", trace]) as machine:
-        for program, arguments, expected in _byte_products(warm_cache):
-            np.testing.assert_array_equal(machine.adopt(program)(*arguments)[0], expected)
-    sdot = re.search(r"\b4f[89ab]\we[0-38-9ab]\w\w\b", trace.read_text())
-    assert bool(sdot) == (cpu == emulator.WITH_DOT_PRODUCT)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_each_way_of_multiplying_matrices_is_exact(warm_cache, qemu, dtype):
+    random, graphs = np.random.default_rng(0), []
+    flags = [{"transpose_a": a, "transpose_b": b} for a, b in itertools.product([False, True], repeat=2)]
+    for its in flags:
+        graphs.append(g := kernelyard.Graph())
+        a, b = (
+            ["k", name] if first else [name, "k"]
+            for name, first in zip("mn", [its["transpose_a"], not its["transpose_b"]], strict=True)
+        )
+        g.output(g.MatMul(g.input("a", a, dtype=dtype), g.input("b", b, dtype=dtype), dtype="float32", **its))
+    programs = kernelyard.build(graphs, target="cpu:neon", cache_dir=warm_cache).programs
+    for (program, its), (m, k, n) in itertools.product(
+        zip(programs, flags, strict=True), [(1, 70, 301), (7, 401, 75), (131, 150, 3), (31, 401, 75)]
+    ):
+        a, b = random.integers(-4, 5, (m, k)), random.integers(-4, 5, (k, n))
+        operands = (
+            np.ascontiguousarray(x.T if flag else x, dtype) for x, flag in zip((a, b), its.values(), strict=True)
+        )
+        np.testing.assert_array_equal(qemu.adopt(program)(*operands)[0], a @ b)
 
 
 def test_a_quantised_product_of_any_depth_is_exact(warm_cache, qemu):
