@@ -7,7 +7,6 @@ import numpy as np
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.dtypes import FLOATS, ITEMSIZE, REALS
 from kernelyard.backends.ir.graph import Tensor
-from kernelyard.backends.ir.meanings import identity
 from kernelyard.backends.ir.sizes import Size, product
 from kernelyard.orchestrator.ops.call import Call, axis_of
 from kernelyard.orchestrator.ops.control import Trip, Values, scan, true_places
@@ -53,20 +52,24 @@ def argsort(g: Writer, keys: Value, count: Size) -> Any:
     return g.cast(g.BitwiseAnd(least, 2**32 - 1), "int64")
 
 
-def _searched(g: Writer, x: Value, axis: int, count: int, descending: bool) -> Any:
-    length = x.shape[axis]
-    places = g.on_axis(g.count(length), axis, len(x.shape))
-    extreme, nowhere = "Maximum" if descending else "Minimum", np.iinfo(np.int64).max
-    worst, is_nan = g.constant(identity(extreme, x.dtype), x.dtype), x != x
-    free, found = g.expand(g.constant(True), x.shape), []
+def _ranks(g: Writer, x: Value, descending: bool) -> Any:
+    keys = ordinals(g, x)
+    return g.Sub(np.iinfo(keys.dtype).max, keys) if descending else keys
+
+
+def _searched(g: Writer, keys: Value, axis: int, count: int) -> Any:
+    """Each search is among the keys that come after the last one found, by value and then by place."""
+    length = keys.shape[axis]
+    # Vectors of 32-bit numbers are several times as fast.
+    dtype = "int32" if isinstance(length, int) and length < 2**31 else "int64"
+    places = g.on_axis(g.cast(g.count(length), dtype), axis, len(keys.shape))
+    free, found = g.expand(g.constant(True), keys.shape), []
     for _ in range(count):
-        candidates = free if descending else g.LogicalAnd(free, g.LogicalNot(is_nan))
-        best = g.op(f"Reduce{extreme[:3]}", g.Select(candidates, x, worst), axis=axis, keep_dims=True)
-        # A NaN is taken only if nothing equals the best: when that is NaN itself, or no number is left.
-        ranks = g.Select(x == best, places, g.Select(is_nan, places + length, nowhere))
-        first = g.FloorMod(g.ReduceMin(g.Select(free, ranks, nowhere), axis=axis, keep_dims=True), length)
-        free = g.LogicalAnd(free, places != first)
-        found.append(first)
+        least = g.ReduceMin(g.Select(free, keys, np.iinfo(keys.dtype).max), axis=axis, keep_dims=True)
+        ties = keys == least
+        first = g.ReduceMin(g.Select(g.LogicalAnd(free, ties), places, np.iinfo(dtype).max), axis=axis, keep_dims=True)
+        free = g.LogicalOr(keys > least, g.LogicalAnd(ties, places > first))
+        found.append(g.cast(first, "int64"))
     return g.Concat(*found, axis=axis)
 
 
@@ -82,11 +85,10 @@ def sort(g: Writer, x: Value, *, axis: int = -1, descending: bool = False, count
     # If a dynamic axis is too short, this is refused once the sizes are known.
     x = g.reshape(x, [*x.shape[:axis], g.algebra.maximum(x.shape[axis], count), *x.shape[axis + 1 :]])
     if isinstance(count, int) and 0 < count <= _MOST_SEARCHES and x.dtype in REALS:
-        places = _searched(g, x, axis, count, descending)
+        places = _searched(g, _ranks(g, x, descending), axis, count)
     else:
         others = [other for other in range(len(x.shape)) if other != axis]
-        keys = g.transpose(ordinals(g, x), [*others, axis])
-        keys = g.Sub(np.iinfo(keys.dtype).max, keys) if descending else keys
+        keys = g.transpose(_ranks(g, x, descending), [*others, axis])
         rows = argsort(g, g.reshape(keys, [product(keys.shape[:-1]), x.shape[axis]]), count)
         back = [*range(axis), len(others), *range(axis, len(others))]
         places = g.transpose(g.reshape(rows, [*keys.shape[:-1], count]), back)

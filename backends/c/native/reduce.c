@@ -20,6 +20,7 @@ typedef struct {
     const ky_call *call;
     grid blocks, tiles;        /* over the kept axes, and over the reduced ones */
     int kept_axis, along_rows; /* the last kept axis, and whether a tile's columns are reduced */
+    int layer_axis;            /* the last reduced one that is not in a tile */
     int64_t parts, slot_bytes, part_bytes;
     char *staging, *slots;
     const ky_pass *pass; /* the one that is running, when there are parts */
@@ -49,11 +50,13 @@ static void run_pass(const reduce_job *job, const ky_pass *pass, window *view, c
     }
     view->row_axis = call->nest->row_axis, view->column_axis = call->nest->rank - 1;
     const int64_t begin = job->tiles.count * part / job->parts, end = job->tiles.count * (part + 1) / job->parts;
+    int64_t steps[KY_MAX_OPERANDS];
+    layer_steps(call, pass, job->layer_axis, steps);
     seek(&job->tiles, call, begin, view->at);
     for (int64_t tile = begin; tile < end; tile++, advance(&job->tiles, call, view->at)) {
         view->rows = has_kept_rows(call->nest) ? kept : extent(&job->tiles, call, view->at, view->row_axis);
         view->columns = job->along_rows ? extent(&job->tiles, call, view->at, view->column_axis) : kept;
-        run_tile(call, pass, view);
+        run_layers(call, pass, view, extent(&job->tiles, call, view->at, job->layer_axis), steps);
     }
 }
 
@@ -103,12 +106,16 @@ static int reduce(const ky_call *call) {
     widest = ky_min(widest, LANE_TERMS * KY_LANES);
     const int64_t width = even_step(call->sizes[column_axis], widest);
     const int64_t height = even_step(length(call, nest->row_axis), ky_min(KY_TILE / width, TALLEST_BLOCK));
+    job.layer_axis = KY_NO_AXIS;
+    for (int axis = 0; axis < column_axis; axis++)
+        if (nest->reduced >> axis & 1 && axis != nest->row_axis) job.layer_axis = axis;
     job.blocks.rank = job.tiles.rank = 0, job.blocks.count = job.tiles.count = 1;
     int64_t points = 1;
     for (int axis = 0; axis < nest->rank; points *= call->sizes[axis++])
         cover(nest->reduced >> axis & 1 ? &job.tiles : &job.blocks, call, axis,
               axis == column_axis      ? width
               : axis == nest->row_axis ? height
+              : axis == job.layer_axis ? KY_TILE / (width * height)
                                        : 1);
     if (!job.blocks.count) return 1;
 
@@ -116,6 +123,8 @@ static int reduce(const ky_call *call) {
     const int64_t pieces = few ? ky_min(points / PIECE_POINTS, MOST_PIECES) : 0;
     /* Combining costs a pass over each part's slots, so a part is at least a few tiles. */
     job.parts = ky_max(1, ky_min(pieces / job.blocks.count, job.tiles.count / (job.along_rows ? 1 : 8)));
+    /* Whole rows are reduced alike in any block, so these may be cut to suit the threads. */
+    if (job.parts == 1 && has_kept_rows(nest) && !nest->turned) share_evenly(&job.blocks, call, nest->row_axis, 1);
     job.slot_bytes = 8 * ky_round_up(job.along_rows ? height : width, 16);
     job.part_bytes = nest->slot_count * job.slot_bytes;
     const int64_t areas = job.parts > 1 ? job.blocks.count * job.parts : call->threads;

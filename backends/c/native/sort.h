@@ -51,10 +51,32 @@ KY_SORTING void ky_quicksort(uint64_t *keys, int64_t length, int64_t count, int 
     }
 }
 
+KY_SORTING void ky_sort_least(uint64_t *keys, int64_t length, int64_t count) {
+    ky_quicksort(keys, length, count, 2 * (64 - __builtin_clzll(length | 1)) + 8);
+}
+
+/* Copies the keys that may be among the `count` least, and returns how many: at most `room`, which is more than that.
+ * Each time that the room is full, it is sorted, and the last of the least becomes the limit for the rest. */
+KY_SORTING int64_t ky_shortlist(uint64_t *to, const uint64_t *from, int64_t length, int64_t count, int64_t room) {
+    __builtin_memmove(to, from, room * 8);
+    for (const uint64_t *at = from + room, *end = from + length;;) {
+        ky_sort_least(to, room, count);
+        const uint64_t limit = to[count - 1];
+        for (int64_t filled = count; filled < room; to[filled++] = *at++) {
+            while (end - at >= 4 && at[0] >= limit && at[1] >= limit && at[2] >= limit && at[3] >= limit) at += 4;
+            while (at < end && *at >= limit) at++;
+            if (at == end) return filled;
+        }
+    }
+}
+
 /* The `count` least keys in order, and then zeros. The two rows may be the same. */
 KY_SORTING void ky_sort(void *to, const void *from, int64_t length, int64_t count) {
-    uint64_t *keys = __builtin_memmove(to, from, length * 8);
+    uint64_t *keys = to;
     count = count < 0 ? 0 : count < length ? count : length;
-    ky_quicksort(keys, length, count, 2 * (64 - __builtin_clzll(length | 1)) + 8);
+    if (count && count < length / 64)
+        ky_sort_least(keys, ky_shortlist(keys, from, length, count, 3 * count), count);
+    else
+        ky_sort_least(__builtin_memmove(to, from, length * 8), length, count);
     __builtin_memset(keys + count, 0, (length - count) * 8);
 }

@@ -16,6 +16,7 @@
 enum {
     SPIN_NANOSECONDS = 200000, /* long enough to span the gap between calls, short enough to share cores */
     CLAIMS_PER_SHARE = 8,
+    CLAIM_CYCLES = 8000, /* the least work that is worth taking from another thread, with the memory that it needs */
     HOST_DEARER = 32, /* a host's pool may be asleep, and waits for every thread, so it takes more work to pay */
 };
 
@@ -87,15 +88,21 @@ static int64_t now(void) {
 static void back_off(unsigned spin) { spin < 2000 ? relax() : (void)sched_yield(); }
 
 static void take_part(team *group, int thread) {
-    for (int turn = 0; turn < group->threads; turn++) {
-        share *own = &group->shares[(thread + turn) % group->threads];
-        for (int64_t begin; own->next < own->end && (begin = atomic_fetch_add(&own->next, group->claim)) < own->end;)
-            group->task(group->job, begin, ky_min(begin + group->claim, own->end), thread);
+    ky_task *const task = group->task;
+    const char *const job = group->job;
+    const int64_t claim = group->claim, threads = group->threads;
+    share *const shares = group->shares;
+    for (int line = 0; line < 4; line++) __builtin_prefetch(job + 64 * line);
+    for (int turn = 0; turn < threads; turn++) {
+        share *own = &shares[(thread + turn) % threads];
+        for (int64_t begin; (!turn || own->next < own->end) && (begin = atomic_fetch_add(&own->next, claim)) < own->end;)
+            task(job, begin, ky_min(begin + claim, own->end), thread);
     }
 }
 
 /* A helper counts itself in before it looks, so a job's caller waits only for those that could have seen the job. */
 static void help(team *group, int thread) {
+    __builtin_prefetch(&group->shares[thread], 1);
     group->inside++;
     if (group->open && thread < group->threads) set_mode(group->mode), take_part(group, thread);
     group->inside--;
@@ -147,13 +154,16 @@ static team *engage(void) {
     return own && !own->open ? own : 0;
 }
 
-static void share_out(team *group, ky_task *task, const void *job, int64_t count, int threads) {
-    group->task = task, group->job = job, group->threads = threads, group->mode = get_mode();
-    group->claim = ky_ceil_div(count, threads * CLAIMS_PER_SHARE);
+static void share_out(team *group, ky_task *task, const void *job, int64_t count, int threads, int claims) {
+    share *const shares = group->shares;
+    const int64_t claim = ky_ceil_div(count, threads * claims), mode = get_mode();
     for (int thread = 0; thread < threads; thread++) {
-        atomic_store_explicit(&group->shares[thread].next, count * thread / threads, memory_order_relaxed);
-        group->shares[thread].end = count * (thread + 1) / threads;
+        atomic_store_explicit(&shares[thread].next, count * thread / threads, memory_order_relaxed);
+        shares[thread].end = count * (thread + 1) / threads;
     }
+    /* Last and together, since a waiting thread takes their line back whenever it can. */
+    atomic_signal_fence(memory_order_seq_cst);
+    group->task = task, group->job = job, group->threads = threads, group->mode = mode, group->claim = claim;
 }
 
 /* A host's thread is left as it was found. */
@@ -167,7 +177,7 @@ static __attribute__((noinline)) void parallel_on_host(ky_task *task, const void
     if (threads < 2) return task(job, 0, count, 0);
     share shares[threads];
     team group = {.shares = shares};
-    share_out(&group, task, job, count, threads);
+    share_out(&group, task, job, count, threads, CLAIMS_PER_SHARE);
     host_pool(&group);
 }
 
@@ -179,8 +189,8 @@ static void parallel(ky_task *task, const void *job, int64_t count, double cycle
         task(job, 0, count, 0);
         return;
     }
-    share_out(group, task, job, count, threads);
-    group->open = 1;
+    share_out(group, task, job, count, threads, ky_min(1 + cycles / threads / CLAIM_CYCLES, CLAIMS_PER_SHARE));
+    atomic_store_explicit(&group->open, 1, memory_order_release);
     group->round++;
     if (group == &pool.all) rouse(threads - 1);
     take_part(group, 0);

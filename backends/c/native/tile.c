@@ -75,6 +75,13 @@ static void run_layers(const ky_call *call, const ky_pass *pass, const window *v
     }
 }
 
+static void layer_steps(const ky_call *call, const ky_pass *pass, int axis, int64_t *steps) {
+    for (int k = 0; axis != KY_NO_AXIS && k < pass->count; k++) {
+        const ky_operand *operand = &pass->operands[k];
+        steps[k] = operand->role < KY_SLOT ? ky_strides(call, operand)[axis] * operand->size : 0;
+    }
+}
+
 static void run_tile(const ky_call *call, const ky_pass *pass, const window *view) {
     run_layers(call, pass, view, 1, 0);
 }
@@ -126,4 +133,16 @@ static double cycles_of(const ky_call *call) {
     double cycles = call->nest->cost / 16. + (call->staging ? 0.5 : 0);
     for (int axis = 0; axis < call->nest->rank; axis++) cycles *= call->sizes[axis];
     return cycles;
+}
+
+/* With only a few tiles, some threads would have more than others, or none. So an axis is cut finer, in whole units. */
+static void share_evenly(grid *tiles, const ky_call *call, int axis, int64_t unit) {
+    if (call->threads < 2 || !tiles->count || tiles->count >= 8 * call->threads) return;
+    const int threads = ky_threads_for(KY_MAX_THREADS, cycles_of(call), call->threads);
+    if (threads < 2) return;
+    const int64_t size = call->sizes[axis], along = ky_ceil_div(size, tiles->steps[axis]), others = tiles->count / along;
+    if (along == 1 && others % threads == 0) return;
+    const int64_t step = ky_round_up(ky_ceil_div(size, ky_round_up(along, threads)), unit);
+    tiles->steps[axis] = ky_min(step, tiles->steps[axis]);
+    tiles->count = others * ky_ceil_div(size, tiles->steps[axis]);
 }

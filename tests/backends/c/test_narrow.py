@@ -62,6 +62,11 @@ def programs(build_graphs, cpu_target):
     graphs = {f"{name}_{width}": _graph(name, width) for name in CASES for width in WIDTHS}
     graphs["total"] = lambda g: g.ReduceSum(g.Mul(g.input("a", "b", "c"), g.input("a", "b", 1)))
     graphs["total_of_pairs"] = lambda g: g.ReduceMax(g.Add(g.input("a", 1), g.input("b")))
+    graphs["layers"] = lambda g: g.ReduceSum(g.Mul(g.input(*"abcde"), g.input("b", 1, "d", 1)), axis=[1, 2, 3])
+    graphs["softmax"] = lambda g: g.Softmax(g.input("a", "b"))
+    sort = {"op": "math.Sort", "inputs": ["x"], "outputs": ["values", "places"], "descending": True, "count": 9}
+    rows = {"name": "x", "dtype": "float32", "shape": ["a", "b"]}
+    graphs["greatest"] = {"inputs": [rows], "outputs": ["places"], "ops": [sort]}
     return build_graphs(graphs, target=cpu_target, threads=3)
 
 
@@ -99,3 +104,24 @@ def test_rows_are_reduced_too_where_nothing_is_kept(programs, shape):
 def test_the_batch_size_does_not_choose_the_kernel(build_graphs):
     programs = build_graphs({str(n): lambda g, n=n: g.Softmax(g.input(n, 3)) for n in (2, 50, 5000)})
     assert len({step.kernel.name for program in programs.values() for step in program.lowered.steps}) == 1
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 4, 7, 33), (2, 700, 2, 3, 16), (40, 2, 9, 1, 70), (3, 0, 2, 2, 5)])
+def test_small_tiles_are_reduced_in_layers(programs, shape):
+    x, weights = _numbers(shape), _numbers((shape[1], 1, shape[3], 1))
+    assert_array_equal(programs["layers"](x, weights)[0], (x * weights).sum((1, 2, 3)))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 7, 13, 50])
+def test_a_few_long_rows_are_shared_among_threads(programs, rows):
+    x = _numbers([rows, 1500])
+    assert_allclose(programs["softmax"](x)[0], _softmax(x), rtol=1e-6)
+
+
+@pytest.mark.parametrize("order", ["random", "rising", "falling", "equal"])
+def test_the_few_greatest_of_many(programs, order):
+    for length in [40, 641, 5000]:
+        rising = np.arange(2 * length, dtype="f").reshape(2, length)
+        x = {"random": _numbers([2, length]), "rising": rising, "falling": -rising, "equal": 0 * rising}[order]
+        places = np.argsort(-x, kind="stable")[:, :9]
+        assert_array_equal(programs["greatest"](x)[0], places)
