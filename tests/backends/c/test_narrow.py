@@ -64,7 +64,7 @@ def programs(build_graphs, cpu_target):
     graphs["total_of_pairs"] = lambda g: g.ReduceMax(g.Add(g.input("a", 1), g.input("b")))
     graphs["layers"] = lambda g: g.ReduceSum(g.Mul(g.input(*"abcde"), g.input("b", 1, "d", 1)), axis=[1, 2, 3])
     graphs["softmax"] = lambda g: g.Softmax(g.input("a", "b"))
-    sort = {"op": "math.Sort", "inputs": ["x"], "outputs": ["values", "places"], "descending": True, "count": 9}
+    sort = {"op": "math.Sort", "inputs": ["x"], "output": ["values", "places"], "descending": True, "count": 9}
     rows = {"name": "x", "dtype": "float32", "shape": ["a", "b"]}
     graphs["greatest"] = {"inputs": [rows], "outputs": ["places"], "ops": [sort]}
     return build_graphs(graphs, target=cpu_target, threads=3)
