@@ -252,7 +252,8 @@ class Body:
 
     def _computed(self, value: Value) -> tuple[Varies, str]:
         names = [f"v{operand}" for operand in value.operands]
-        return Varies.NEVER, spell(value.op, names, self._nest.values[value.operands[-1]].dtype, value.dtype)
+        last = self._nest.values[value.operands[-1]]
+        return Varies.NEVER, spell(value.op, names, last.dtype, value.dtype, last.op == "scalar")
 
     def _scalar(self, value: Value) -> tuple[Varies, str]:
         return Varies.NEVER, self._read(value.dtype, f"scalars + {value.source}", Varies.NEVER)

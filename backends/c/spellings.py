@@ -17,7 +17,7 @@ def _by_parts(operator: str) -> str:
 def _extreme(operator: str, function: str) -> dict[str, str]:
     return {
         "float32": f"ky_with_nans(ky_{function}({{1}}, {{0}}), {{1}})",
-        "": f"ky_select_{{type}}(ky_test({{0}} {operator} {{1}}), {{0}}, {{1}})",
+        "": f"((ky_{{type}})({{0}} {operator} {{1}}) & ({{0}} ^ {{1}})) ^ {{1}}",
         "float": f"ky_select_{{type}}(ky_test(({{0}} {operator} {{1}}) | ({{0}} != {{0}})), {{0}}, {{1}})",
     }
 
@@ -90,6 +90,10 @@ SPELLINGS: dict[str, dict[str, str]] = {
 }
 
 
+_BOUNDS = {"Maximum": "ky_larger({1}, {0})", "Minimum": "ky_smaller({1}, {0})"}
+"""Where the second operand is known not to be NaN."""
+
+
 def _cast(name: str, source: str, target: str) -> str:
     if target == "bool":
         return f"ky_test({name} != 0)"
@@ -107,8 +111,10 @@ def _cast(name: str, source: str, target: str) -> str:
     return f"ky_convert({name}, ky_{target})"
 
 
-def spell(op: str, names: list[str], operand: str, result: str) -> str:
-    """The expression for `op` on variables, the last of dtype `operand`."""
+def spell(op: str, names: list[str], operand: str, result: str, scalar: bool = False) -> str:
+    """The expression for `op` on variables, the last of dtype `operand`, and perhaps a bound `scalar`."""
+    if scalar and operand == "float32" and op in _BOUNDS:
+        return _BOUNDS[op].format(*names)
     if op == "Cast":
         return names[0] if operand == result else _cast(names[0], operand, result)
     row = SPELLINGS[op]

@@ -65,6 +65,8 @@ class Draft:
 
     def add(self, step: Step, origin: Op | None = None) -> int:
         """The number of a step, which is made only once."""
+        if step.op in ("Maximum", "Minimum") and _is_nan(self.steps[step.operands[1]]):
+            step = step._replace(op="Add")
         number = self._numbers.setdefault(step, len(self.steps))
         if number == len(self.steps):
             self.steps.append(step)
@@ -127,6 +129,12 @@ class Draft:
             # Along an axis of length 1 any stride will do, and this one makes the same kernel as other lengths.
             return letters + "k", (*sizes, 1), [[*along, 1] for along in strides]
         return letters, sizes, strides
+
+
+def _is_nan(step: Step) -> bool:
+    """No backend sees such a float32 scalar as the second operand of `Maximum` or `Minimum`, so none need check."""
+    bits = step.source.bits if isinstance(step.source, Scalar) and step.dtype == "float32" else 0
+    return isinstance(bits, int) and bits & 0x7FFFFFFF > 0x7F800000
 
 
 def _held_as(dtype: str) -> str:

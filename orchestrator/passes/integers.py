@@ -1,6 +1,7 @@
 """Multiplies in integers where both of a product's operands are bytes, for targets that can."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -23,8 +24,10 @@ from kernelyard.orchestrator.passes.panels import block_panels, integer_panels
 _SIGNS = ("nn.Dequantize", "nn.QuantizedMatMul", "nn.QuantizedConv", "nn.RoundToBytes")
 _BYTES = ("int8", "uint8")
 _POINTWISE = {"stride": (1, 1), "dilation": (1, 1), "pads": (0, 0, 0, 0), "groups": 1}
-_MOST_STEPS = 24
+_MOST_OPS = 24
 """Ops between a weight and the constants that it is made from."""
+_STEPS = 2.0**-40, 2.0**40
+"""The scales of a result that are folded into its product's."""
 _MOST_DEPTH = 2**31 // 255**2
 """Of a product that is stated in floats, whose sums must not wrap."""
 
@@ -44,14 +47,20 @@ def multiply_integers(graph: Graph, machine: Machine) -> Graph:
     """The same results, with an integer primitive for each product that can be one. Known weights are packed now."""
     if graph.fused or not machine.integer_products or not any(op.name in _SIGNS for op in graph.ops):
         return graph
+    graph = _rewritten(graph, _PRODUCTS)
+    return _rewritten(graph, _QUANTISERS) if any(op.name == "nn.Quantize" for op in graph.ops) else graph
+
+
+def _rewritten(graph: Graph, rewrites: Mapping[str, Sequence[Callable[["_Rewriter", Op], Value]]]) -> Graph:
     makers = {y: op for op in graph.ops for y in op.outputs}
+    readers = Counter([*graph.results, *(x for op in graph.ops for x in op.inputs)])
     ops: list[Op] = []
     for op in graph.ops:
         replacement = [op]
-        for rewrite in _REWRITES.get(op.name, ()):
+        for rewrite in rewrites.get(op.name, ()):
             call = Call([], {}, op.output.name, op.origin)
             with suppress(InputError):  # the primitives' own rules say which sizes they can take
-                y = call.cast(rewrite(_Rewriter(Writer(call), makers), op).tensor, op.output.dtype)
+                y = call.cast(rewrite(_Rewriter(Writer(call), makers, readers), op).tensor, op.output.dtype)
                 replacement = [*call.ops, Op("Reshape", (y,), {"shape": op.output.shape}, op.output, op.origin)]
                 break
         ops += replacement
@@ -63,7 +72,7 @@ def _need(condition: object) -> None:
         raise _NotIntegers("it is not a product of bytes that the primitive takes")
 
 
-def _known(x: Tensor, makers: Mapping[Tensor, Op], steps: int = _MOST_STEPS) -> Tensor:
+def _known(x: Tensor, makers: Mapping[Tensor, Op], steps: int = _MOST_OPS) -> Tensor:
     """A constant, though the model may state it as a few ops on others."""
     if x.value is not None:
         return x
@@ -83,8 +92,8 @@ def _known(x: Tensor, makers: Mapping[Tensor, Op], steps: int = _MOST_STEPS) -> 
 class _Rewriter:
     """Each method raises `InputError` where it does not apply."""
 
-    def __init__(self, g: Writer, makers: Mapping[Tensor, Op]) -> None:
-        self._g, self._makers = g, makers
+    def __init__(self, g: Writer, makers: Mapping[Tensor, Op], readers: Mapping[Tensor, int]) -> None:
+        self._g, self._makers, self._readers = g, makers, readers
 
     def _array(self, x: Tensor) -> Array:
         _need(isinstance(x.size, int) and x.size)
@@ -220,8 +229,28 @@ class _Rewriter:
         rows = Value(g, rounding.inputs[0])
         return g.primitive("BlockMatMul", rows, g.constant(panels), bits=bits, block_size=block, **form)
 
+    def _in_steps(self, x: Tensor, step: float, limit: int = _MOST_OPS) -> Value:
+        """A scaled integer product, perhaps with a bias and bounds, over `step`. Only its constants are divided."""
+        _need(limit and self._readers[x] == 1 and x in self._makers and x.dtype == "float32")
+        g, op = self._g, self._makers[x]
+        if op.name in ("Reshape", "Transpose"):
+            return g.primitive(op.name, self._in_steps(op.inputs[0], step, limit - 1), **op.attributes)
+        _need(op.name in ("Mul", "Add", "Maximum", "Minimum"))
+        data, other = op.inputs
+        if op.name == "Mul":
+            _need(data in self._makers and self._makers[data].name == "Cast")
+            _need(self._makers[data].inputs[0].dtype == "int32")
+        y = Value(g, data) if op.name == "Mul" else self._in_steps(data, step, limit - 1)
+        return g.primitive(op.name, y, Value(g, _known(other, self._makers)) / step)
 
-_REWRITES = {
+    def quantiser(self, op: Op) -> Any:
+        g, (x, scale, *zero) = self._g, op.inputs
+        _need(scale.size == 1 and _STEPS[0] < (step := self._array(scale).item()) < _STEPS[1])
+        return g.nn.Quantize(self._in_steps(x, step), 1, *(Value(g, it) for it in zero), **op.attributes)
+
+
+_QUANTISERS = {"nn.Quantize": (_Rewriter.quantiser,)}
+_PRODUCTS = {
     "nn.QuantizedMatMul": (_Rewriter.integer_product, _Rewriter.integer_product_of_data),
     "nn.QuantizedConv": (_Rewriter.integer_convolution,),
     "MatMul": (_Rewriter.product, _Rewriter.product_of_data),

@@ -113,6 +113,7 @@ static void copy_windows(const integer_job *job, uint8_t *to, int64_t group, int
     const convolution shape = *job->shape;
     const int64_t channels = shape.channels / shape.product.groups, line = shape.image.width * shape.channels;
     const int64_t area = shape.result.height * shape.result.width, pitch = job->pitch;
+    const int64_t reach = (shape.window.height - 1) * shape.dilation.height, run = shape.window.width * channels;
     const int adjacent = shape.dilation.width == 1 && shape.product.groups == 1;
     const uint8_t *end = job->image + shape.product.rows / area * shape.image.height * line;
     const uint8_t *image = job->image + first / area * shape.image.height * line + group * channels;
@@ -123,7 +124,12 @@ static void copy_windows(const integer_job *job, uint8_t *to, int64_t group, int
         const int64_t taps =
             adjacent && left >= 0 && left + shape.window.width <= shape.image.width ? shape.window.width : 1;
         uint8_t *at = to;
-        for (int64_t i = 0, down = top; i < shape.window.height; i++, down += shape.dilation.height)
+        const uint8_t *from = image + top * line + left * shape.channels;
+        const int inside = taps == shape.window.width && left >= 0 && left < shape.image.width && top >= 0 &&
+                           top + reach < shape.image.height && from + reach * line + run + sizeof padding <= end;
+        for (int64_t i = shape.window.height; inside && i--; at += run, from += shape.dilation.height * line)
+            run <= 16 ? (void)__builtin_memcpy(at, from, 16) : copy_run(at, from, run, end);
+        for (int64_t i = 0, down = top; !inside && i < shape.window.height; i++, down += shape.dilation.height)
             for (int64_t j = 0, along = left; j < shape.window.width; j += taps, along += shape.dilation.width) {
                 if ((uint64_t)down < shape.image.height && (uint64_t)along < shape.image.width)
                     copy_run(at, image + down * line + along * shape.channels, taps * channels, end);

@@ -80,6 +80,25 @@ def data_case(seed):
     return g, [arguments(*it) for it in [(3, 0), (0, 5), (1, 64), (8, 3), (200, 8), (13, 303)]]
 
 
+def decoded_case(seed):
+    """Dequantised operands. With scales that are powers of two, the floats as stated are exact too."""
+    pick, rng, g = random.Random(seed).choice, np.random.default_rng(seed), kernelyard.Graph()
+    data, dtype, kind = pick(["uint8", "int8"]), pick(["uint8", "int8"]), seed % 4
+    shapes = [((9, 21), (21, 18)), ((9, 21), (18, 21)), ((2, 9, 21), (2, 18, 21)), ((1, 6, 7, 3), (18, 3, 3, 3))][kind]
+    names, each = "xw" if kind == 2 else "x", () if kind == 2 else pick([(), (18,)])
+    arguments = [codes(rng, *it) for it in zip(shapes, (data, dtype), strict=True)]
+    x, w = (
+        *(g.input(name, it.shape, dtype=it.dtype.name) for name, it in zip(names, arguments, strict=False)),
+        *arguments[len(names) :],
+    )
+    x = g.nn.Dequantize(x, np.array(0.5, "f"), codes(rng, (), data))
+    w = g.nn.Dequantize(w, np.asarray(rng.choice([0.25, 2], each), "f"), codes(rng, each, dtype), axis=int(kind == 0))
+    y = g.Conv2D(x, w, pad_list=[1, 0, 2, 1]) if kind == 3 else g.MatMul(x, w, transpose_b=kind > 0)
+    y = g.Maximum(y + rng.integers(-9000, 9000, 18).astype("f"), -3000)
+    g.output(pick([y, *[g.nn.Quantize(y, np.array(512, "f"), np.array(3, data), to=data)] * 2]))
+    return g, [arguments[: len(names)]]
+
+
 def block_case(seed):
     """Each block of the data is whole numbers, of which one is 127, times a power of two; so no rounding can tie."""
     pick, rng, g = random.Random(seed).choice, np.random.default_rng(seed), kernelyard.Graph()
@@ -114,6 +133,7 @@ def block_case(seed):
 @pytest.fixture(scope="module")
 def cases():
     made = [*map(integer_case, range(24)), *map(data_case, range(8)), *map(block_case, range(12))]
+    made += map(decoded_case, range(8))
     return [(g, [(it, *evaluate(stated(g), it).values()) for it in calls]) for g, calls in made]
 
 
@@ -169,3 +189,20 @@ def test_a_row_that_is_not_finite_gives_nan_and_spoils_no_other(warm_cache, rows
     [program], x = kernelyard.build(g, cache_dir=warm_cache).programs, np.ones((rows, 64), "f")
     for x[0, 35] in (np.nan, np.inf, -np.inf):
         np.testing.assert_allclose(program(x)[0], [[np.nan] * 3] + [[64] * 3] * (rows - 1), rtol=1e-6)
+
+
+def test_scales_that_vary_along_the_depth_stay_floats():
+    g = kernelyard.Graph()
+    x = g.nn.Dequantize(g.input("x", [2, 3], dtype="uint8"), np.array(0.5, "f"))
+    g.output(x @ g.nn.Dequantize(np.ones((3, 3), "int8"), np.float32([1, 2, 3]), axis=0))
+    assert "MatMul" in [op.name for op in multiply_integers(stated(g), CPU).ops]
+
+
+@pytest.mark.parametrize("op", ["Maximum", "Minimum"])
+def test_a_bound_that_is_nan_gives_nan(warm_cache, op):
+    g, x = kernelyard.Graph(), np.float32([1, -2, np.nan])
+    given = g.input("x", [3])
+    for bound in (np.nan, 0):
+        g.output(g.op(op, given, bound))
+    [program] = kernelyard.build(g, cache_dir=warm_cache).programs
+    np.testing.assert_array_equal(program(x), [getattr(np, op.lower())(x, bound) for bound in (np.nan, 0)])
