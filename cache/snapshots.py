@@ -29,6 +29,7 @@ from kernelyard.cache.log import get_logger
 logger = get_logger("kernelyard.cache")
 
 _LEAST_SHARED, _LEAST_GUESSED = 2**19, 2**23
+_GUESSED_SHARE = 8
 _CHUNK, _LINE = 2**19, 64
 _STALLED_SECONDS, _POLL_SECONDS = 20, 0.005
 
@@ -49,7 +50,8 @@ class Snapshots:
     def __init__(self, config: DiskConfig | None = None) -> None:
         self._config = config
         self._taken: dict[Path, Snapshot] = {}
-        self._digests: dict[Path, tuple[str, Snapshot | None]] = {}
+        self._digests: dict[Path, str] = {}
+        self._checks: dict[str, _Check] = {}
         self._shared_bytes = 0
 
     def __enter__(self) -> Self:
@@ -58,6 +60,7 @@ class Snapshots:
     def __exit__(self, *error: object) -> None:
         self._taken.clear()
         self._digests.clear()
+        self._checks.clear()
         if self._config and not self._config.read_only:
             with suppress(OSError):
                 prune(self._config)
@@ -67,7 +70,7 @@ class Snapshots:
         if path not in self._taken:
             with _holding_still(path) as (file, size):
                 snapshot = self._shared(path, file, size) or _private(file, size)
-            if snapshot.data.size != size or snapshot.digest != self._digests.get(path, (snapshot.digest,))[0]:
+            if snapshot.data.size != size or snapshot.digest != self._digests.get(path, snapshot.digest):
                 raise OSError(0, "it is being written")
             self._taken[path] = snapshot
         return self._taken[path]
@@ -76,10 +79,10 @@ class Snapshots:
         """That of what `take` gives, or would give. A large file is neither copied nor held for it."""
         if path not in self._taken and path not in self._digests and self._config:
             with _holding_still(path) as (file, size):
-                found = _digest_and_copy(file, size, self._config.directory) if size >= _LEAST_SHARED else None
+                found = self._digest(file, size, self._config) if size >= _LEAST_SHARED else None
             if found:
                 self._digests[path] = found
-        return self._digests[path][0] if path in self._digests else self.take(path).digest
+        return self._digests[path] if path in self._digests else self.take(path).digest
 
     @property
     def room(self) -> int:
@@ -101,13 +104,33 @@ class Snapshots:
             return None
         return snapshot
 
+    def expect(self, digest: str) -> None:
+        """Start to check a file of the cache's that will probably be asked for."""
+        if self._config and digest.isalnum() and digest not in self._checks:
+            check = self._checks[digest] = _Check(self._config.directory / WEIGHTS / digest)
+            check.start()
+
+    def _checked(self, copy: Path) -> Snapshot | None:
+        check = self._checks.pop(copy.name, None)
+        return check.result() if check else _mapped(copy)
+
+    def _digest(self, file: FileIO, size: int, config: DiskConfig) -> str:
+        """The latest file of about its size is nearly always a large file's copy, or its packed weights."""
+        copies = _copies(config.directory) if size >= _LEAST_GUESSED and not self._checks else []
+        if alike := [copy for copy in copies if abs(copy[1] - size) <= size // _GUESSED_SHARE]:
+            self.expect(max(alike)[2].name)
+        digest = xxh3_128()
+        for chunk in _chunks(file):
+            digest.update(chunk)
+        return digest.hexdigest()
+
     def kept(self, digest: str) -> Snapshot | None:
         """What `keep` stored, unless it has been evicted or damaged."""
         if self._config is None or not digest.isalnum():
             return None
         snapshot, copy = None, self._config.directory / WEIGHTS / digest
         with suppress(OSError):
-            if (snapshot := _mapped(copy)) and not self._config.read_only:
+            if (snapshot := self._checked(copy)) and not self._config.read_only:
                 os.utime(copy)
         return snapshot
 
@@ -115,10 +138,10 @@ class Snapshots:
         config = self._config
         if config is None or size < _LEAST_SHARED:
             return None
-        digest, checked = self._digests.get(path) or _digest_and_copy(file, size, config.directory)
+        digest = self._digests.get(path) or self._digest(file, size, config)
         copy = config.directory / WEIGHTS / digest
         try:
-            snapshot = checked or _mapped(copy)
+            snapshot = self._checked(copy)
             if snapshot is None and not config.read_only:
                 if self._shared_bytes + size > _room(config):
                     raise OSError(0, "it would exceed cache_size")
@@ -182,23 +205,26 @@ def _room(config: DiskConfig) -> int:
         return config.size_limit
 
 
-def _digest_and_copy(file: FileIO, size: int, cache_dir: Path) -> tuple[str, Snapshot | None]:
-    """While a large file is hashed, a thread checks the latest copy of that size, which is nearly always its own."""
-    alike = [copy for copy in _copies(cache_dir) if copy[1] == size] if size >= _LEAST_GUESSED else []
-    guesses: list[Snapshot | None] = []
+class _Check(Thread):
+    """Maps a file of the cache's and checks it, beside whatever the build does meanwhile."""
 
-    def check() -> None:
-        with suppress(OSError):
-            guesses.append(_mapped(max(alike)[2]))
+    def __init__(self, copy: Path) -> None:
+        super().__init__(daemon=True)
+        self._copy, self._outcome = copy, list[Snapshot | OSError | None]()
 
-    digest, thread = xxh3_128(), Thread(target=check, daemon=True)
-    if alike:
-        thread.start()
-    for chunk in _chunks(file):
-        digest.update(chunk)
-    if alike:
-        thread.join()
-    return digest.hexdigest(), next((it for it in guesses if it and it.digest == digest.hexdigest()), None)
+    def run(self) -> None:
+        try:
+            self._outcome.append(_mapped(self._copy))
+        except OSError as error:
+            self._outcome.append(error)
+
+    def result(self) -> Snapshot | None:
+        """What `_mapped` gives or raises."""
+        self.join()
+        outcome = self._outcome[0] if self._outcome else _mapped(self._copy)
+        if isinstance(outcome, OSError):
+            raise outcome
+        return outcome
 
 
 def _chunks(file: FileIO) -> Iterator[memoryview]:

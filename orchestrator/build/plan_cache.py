@@ -11,7 +11,6 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from threading import Thread
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -191,17 +190,17 @@ class PlanCache:
 
     def _files_of(self, it: Input, companions: Any, packed: str) -> list[Array] | None:
         """The bytes that a plan's constants lie in, if these and the model's external data are as they were."""
-        path, snapshots, kept = self._files[it][0], self._snapshots, list[Snapshot | None]()
+        if it.data is not None and not packed:
+            return []
+        path, snapshots = self._files[it][0], self._snapshots
         digests = {path.parent / name: digest for name, digest in companions} if it.data is None else {}
-        checker = Thread(target=lambda: kept.append(snapshots.kept(packed)), daemon=True)
         if packed:
-            checker.start()
+            snapshots.expect(packed)
         with suppress(OSError):
             if all(snapshots.digest(file) == digest for file, digest in digests.items()):
                 if not packed:
-                    return [snapshots.take(file).data for file in (path, *digests)] if it.data is None else []
-                checker.join()
-                return [snapshot.data for snapshot in kept if snapshot] or None
+                    return [snapshots.take(file).data for file in (path, *digests)]
+                return [kept.data] if (kept := snapshots.kept(packed)) else None
         return None
 
 

@@ -32,9 +32,10 @@ def inputs_of(given: object) -> list[Input]:
     """The one input that is given, or a folder's files, sorted by path."""
     if not isinstance(given, Path):
         return [Input(given, getattr(given, "digest", None))]
-    if os.path.isdir(given):  # noqa: PTH112 (unlike Path.is_dir, this does not raise)
+    file = _file(given, optional=False)
+    if file.data is None and os.path.isdir(given):  # noqa: PTH112 (unlike Path.is_dir, this does not raise)
         return [_file(path, optional=path.suffix.lower() == ".json") for path in _candidates(given)]
-    return [_file(given, optional=False)]
+    return [file]
 
 
 def is_model(path: Path) -> bool:
