@@ -3,13 +3,17 @@
 from collections.abc import Callable, Sequence
 
 from kernelyard.backends.c.backend import CBackend
+from kernelyard.backends.c.filters import filter_bands
 from kernelyard.backends.c.isa import Isa
 from kernelyard.backends.c.panels import float_panels
 from kernelyard.backends.ir.graph import Tensor
 from kernelyard.backends.loops.kernel import Geometry, Product
 from kernelyard.backends.plan.packing import Packing
 
-PACKERS: tuple[Callable[[Product, Geometry, Sequence[Tensor], Isa], Packing | None], ...] = (float_panels,)
+PACKERS: tuple[Callable[[Product, Geometry, Sequence[Tensor], Isa], Packing | None], ...] = (
+    float_panels,
+    filter_bands,
+)
 """The first that has a packing for a product decides."""
 
 
