@@ -24,6 +24,8 @@ from kernelyard.backends.loops.kernel import (
 
 # A loop of more values than this hides the cost of masking, and a copy for the tail would only slow the compiler.
 _MOST_VALUES_COPIED = 24
+# One of 64-bit elements goes through memory, and so counts as several.
+_WIDE, _WIDE_VALUE = ("const ky_int64 ", "const ky_uint64 "), 12
 _MOST_STREAMS_DOWN = 3
 # The shortest loops would spend most of their time waiting for a total or, with narrow vectors, counting.
 _MOST_VALUES_UNROLLED, _UNROLLING = 3, 4
@@ -155,7 +157,8 @@ class Body:
             width = f"static const int64_t columns = {known.width};"
             special = [width, *self._loops(False, self._known_steps(known)), "return;"]
             head += _block(f"if (columns == {known.width})", special)
-        hidden = self._inner is Varies.BY_ROW or len(self._inside) > _MOST_VALUES_COPIED
+        length = sum(_WIDE_VALUE if line.startswith(_WIDE) else 1 for line in self._inside)
+        hidden = self._inner is Varies.BY_ROW or length > _MOST_VALUES_COPIED
         return [*head, *self._loops(self._pass.kept or (self._isa.masks and hidden), {})]
 
     def _only_copies(self) -> bool:
@@ -274,7 +277,8 @@ class Body:
     def _position(self, value: Value) -> tuple[Varies, str]:
         moves, cursor, dtype = self._moves(value.source), self._access("KY_AS_IS", value.source), value.dtype
         first = f"ky_splat_{dtype}((int64_t)({self._address(cursor, None, moves)}))"
-        return moves, f"{first} + ky_convert(KY_LANE_NUMBERS, ky_{dtype}) * ({dtype}_t)tile->operands[{cursor}].column"
+        step = f"ky_splat_{dtype}(tile->operands[{cursor}].column)"
+        return moves, f"{first} + ky_convert(KY_LANE_NUMBERS, ky_{dtype}) * {step}"
 
     def _gather(self, value: Value) -> tuple[Varies, str]:
         access, cursor = self._nest.accesses[value.source], self._access("KY_AS_IS", value.source)

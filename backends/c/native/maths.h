@@ -12,6 +12,23 @@
         result;                          \
     })
 #define ky_test(comparison) ky_convert(comparison, ky_bool)
+
+/* The `ky_bool` for two vectors whose elements have so many bits. */
+#define ky_compare(bits, a, operator, b) KY_COMPARE_##bits(a, operator, b)
+#define KY_COMPARE_8(a, operator, b) (ky_widen_8((ky_int8)((a) operator(b))) != 0)
+#define KY_COMPARE_16(a, operator, b) (ky_widen_16((ky_int16)((a) operator(b))) != 0)
+#define KY_COMPARE_32(a, operator, b) ((ky_bool)((a) operator(b)))
+#if defined __clang__
+#define KY_COMPARE_64(a, operator, b) ky_test((a) operator(b))
+#else
+#define KY_COMPARE_64(a, operator, b)                                                    \
+    ({                                                                                   \
+        const KY_HALVES(__typeof__((a)[0] + 0)) left = {a}, right = {b};                 \
+        ky_shuffle((ky_bool)(left.half[0] operator right.half[0]),                       \
+                   (ky_bool)(left.half[1] operator right.half[1]), KY_LANE_NUMBERS * 2); \
+    })
+#endif
+
 #define ky_f(x) ky_splat_float32(x)
 #define ky_pick ky_select_float32
 
@@ -97,7 +114,7 @@ KY_INLINE ky_float32 ky_round_float32(ky_float32 x) { return ky_decode_float16(k
 static inline ky_float32 ky_round_float64(ky_float64 x) {
     const ky_float32 near = ky_convert(x, ky_float32);
     const ky_float64 size = ky_abs_float64(ky_convert(near, ky_float64)), exact = ky_abs_float64(x);
-    const ky_bool above = ky_test(size > exact), below = ky_test(size < exact);
+    const ky_bool above = ky_compare(64, size, >, exact), below = ky_compare(64, size, <, exact);
     return ky_round_float32((ky_float32)(((ky_int32)near + above) | ((above | below) & 1)));
 }
 
@@ -227,9 +244,11 @@ static inline int64_t ky_int_pow(int64_t base, int64_t power) {
 }
 
 /* C leaves a shift undefined if the count is negative or past the width. Here all the bits are then shifted out. */
-#define ky_shift(dtype, x, direction, count, emptied)                                                                \
-    ky_select_##dtype(ky_test((count & (8 * sizeof x[0] - 1)) == count), x direction(count & (8 * sizeof x[0] - 1)), \
-                      (ky_##dtype)(emptied))
+#define ky_shift(dtype, bits, x, direction, count, emptied)                                  \
+    ({                                                                                       \
+        const ky_##dtype within = count & ky_splat_##dtype(bits - 1);                        \
+        ky_select_##dtype(ky_compare(bits, within, ==, count), x direction within, emptied); \
+    })
 
 KY_INLINE ky_float32 ky_real(ky_complex64 z) { return (ky_float32)ky_convert(z, ky_uint32); }
 KY_INLINE ky_float32 ky_imaginary(ky_complex64 z) { return ky_real(z >> 32); }

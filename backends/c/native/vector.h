@@ -241,13 +241,37 @@ KY_INLINE ky_int16 ky_narrow_16(ky_int32 v) { return ky_convert(v, ky_int16); }
 KY_INLINE ky_int8 ky_narrow_8(ky_int32 v) { return ky_convert(ky_narrow_16(v), ky_int8); }
 #endif
 
-#define KY_REGISTER_TYPE(dtype, element, bits)                                                         \
-    KY_INLINE ky_##dtype ky_splat_##dtype(element x) { return (ky_##dtype)KY_EACH_LANE(KY_THE_SAME); } \
-    KY_INLINE ky_##dtype ky_select_##dtype(ky_bool condition, ky_##dtype yes, ky_##dtype no) {         \
-        const ky_int##bits mask = ky_convert(condition, ky_int##bits);                                 \
-        return (ky_##dtype)((mask & (ky_int##bits)yes) | (~mask & (ky_int##bits)no));                  \
-    }                                                                                                  \
-    KY_INLINE ky_##dtype ky_decode_##dtype(ky_int##bits v) { return (ky_##dtype)v; }                   \
+/* A vector of 64-bit elements takes two registers. gcc would fill or compare one lane by lane, which is slow to
+ * compile as well as to run. So those work on its halves. */
+#define KY_HALF(element) element __attribute__((vector_size(4 * KY_LANES)))
+#define KY_HALVES(element)        \
+    union {                       \
+        KY_VECTOR(element) whole; \
+        KY_HALF(element) half[2]; \
+    }
+
+#define KY_SPLAT_8(element, x) (KY_VECTOR(element)) KY_EACH_LANE(KY_THE_SAME)
+#define KY_SPLAT_16 KY_SPLAT_8
+#define KY_SPLAT_32 KY_SPLAT_8
+#define KY_SPLAT_64(element, x)                            \
+    ({                                                     \
+        KY_HALVES(element) v;                              \
+        v.half[0] = v.half[1] = x - (KY_HALF(element)){0}; \
+        v.whole;                                           \
+    })
+
+#define KY_MASK_8 ky_narrow_8
+#define KY_MASK_16 ky_narrow_16
+#define KY_MASK_32
+#define KY_MASK_64(condition) ky_convert(condition, ky_int64)
+
+#define KY_REGISTER_TYPE(dtype, element, bits)                                                 \
+    KY_INLINE ky_##dtype ky_splat_##dtype(element x) { return KY_SPLAT_##bits(element, x); }   \
+    KY_INLINE ky_##dtype ky_select_##dtype(ky_bool condition, ky_##dtype yes, ky_##dtype no) { \
+        const ky_int##bits mask = KY_MASK_##bits(condition);                                   \
+        return (ky_##dtype)((mask & (ky_int##bits)yes) | (~mask & (ky_int##bits)no));          \
+    }                                                                                          \
+    KY_INLINE ky_##dtype ky_decode_##dtype(ky_int##bits v) { return (ky_##dtype)v; }           \
     KY_INLINE ky_int##bits ky_encode_##dtype(ky_##dtype v) { return (ky_int##bits)v; }
 
 KY_REGISTER_TYPE(int8, int8_t, 8)

@@ -46,6 +46,9 @@ CLOSE = {
 FUNCTIONS = EXACT | CLOSE
 DIVISIONS = ("Div", "FloorDiv", "Mod", "FloorMod")
 REDUCTIONS = {"ReduceSum": np.sum, "ReduceMax": np.max, "ReduceMin": np.min}
+ORDERINGS = {name: EXACT[name] for name in ("Less", "GreaterEqual", "Equal", "Maximum")}
+ORDERINGS |= {"ShiftLeft": np.left_shift, "ShiftRight": np.right_shift}
+INTEGER_CASTS = ("bool", "int8", "uint16", "uint64", "float64")
 CAST_TARGETS = sorted(FLOATS | {"bool", "int8", "uint8", "int16", "int32", "uint32", "int64", "uint64"})
 
 
@@ -59,6 +62,15 @@ def _applied(names, dtype):
 
 def _casts(dtype):
     return lambda g: [g.Cast(x, dtype=target) for x in [g.input("n", dtype=dtype)] for target in CAST_TARGETS]
+
+
+def _ordered(dtype):
+    def define(g):
+        a, b = g.input("n", dtype=dtype), g.input("n", dtype=dtype)
+        casts = [g.Cast(a, dtype=target) for target in INTEGER_CASTS]
+        return [*(getattr(g, name)(a, b) for name in ORDERINGS), g.Abs(a), g.Cast(g.Less(a, b), dtype=dtype), *casts]
+
+    return define
 
 
 def _reduced(dtype, axis):
@@ -77,6 +89,7 @@ GRAPHS = {
     **{("ops", dtype): _applied(FUNCTIONS, dtype) for dtype in sorted(FLOATS)},
     **{("ops", name): _applied([name], "float32") for name in ("Exp", "Log", "Tanh", "Pow")},
     **{("divide", dtype): _applied(DIVISIONS, dtype) for dtype in sorted(INTEGERS)},
+    **{("order", dtype): _ordered(dtype) for dtype in sorted(INTEGERS)},
     **{("cast", dtype): _casts(dtype) for dtype in sorted(FLOATS)},
     **{("reduce", dtype, axis): _reduced(dtype, axis) for dtype in sorted(FLOATS) for axis in (0, 1)},
     **{("lookup", dtype): _lookups(dtype) for dtype in ("int8", "int32", "uint32", "int64", "uint64")},
@@ -251,6 +264,16 @@ def test_integer_division_rounds_as_its_op_says_and_never_traps(programs, dtype)
     results = _in_body_and_tail(programs["divide", dtype], *np.array(pairs, dtype).T)
     expected = [[(value - low) % (high - low + 1) + low for value in _divided(a, b)] for a, b in pairs]
     assert np.transpose(results).tolist() == expected
+
+
+@pytest.mark.parametrize("dtype", sorted(INTEGERS))
+def test_integers_of_every_width_compare_shift_and_convert(programs, dtype):
+    low, high, bits = np.iinfo(dtype).min, np.iinfo(dtype).max, np.iinfo(dtype).bits
+    values = (low, -(1 << bits // 2), -1, 0, 1, bits - 1, bits, 1 << bits // 2 - 1, 1 << bits // 2, high // 2 + 1, high)
+    a, b = np.array(list(itertools.product([it for it in values if it >= low], repeat=2)), dtype).T
+    expected = [*(it(a, b) for it in ORDERINGS.values()), abs(a), (a < b).astype(dtype), *map(a.astype, INTEGER_CASTS)]
+    for result, wanted in zip(_in_body_and_tail(programs["order", dtype], a, b), expected, strict=True):
+        assert_array_equal(result, wanted, strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int32", "uint32", "int64", "uint64"])
