@@ -16,7 +16,7 @@ __all__ = ["dataclass", "module", "pattern", "resolve_name"]
 
 
 def _dataclass(cls: Any = None, /, *, frozen: bool = False, eq: bool = True, **layout: bool) -> Any:
-    """The standard one, but that `__init__` is compiled at its first call and no other method is compiled at all."""
+    """The standard one, but that only `__init__` is compiled, at its first call. Until then it has no signature."""
     if cls is None:
         return partial(_dataclass, frozen=frozen, eq=eq, **layout)
     cls = dataclasses.dataclass(cls, init=False, repr=False, eq=False, **layout)

@@ -1,5 +1,6 @@
 """The element types. A dtype is its NumPy name."""
 
+from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -24,6 +25,12 @@ ITEMSIZE |= dict.fromkeys(SUB_BYTE, 1)
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """NumPy knows the others, by name too, once ml_dtypes is imported. That takes longer than a small build."""
     return np.dtype(getattr(import_module("ml_dtypes"), name) if name in BEYOND_NUMPY else name)
+
+
+@lru_cache(maxsize=256)
+def name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy works its `name` out anew each time, in Python."""
+    return dtype.name
 
 
 def integer_range(dtype: str) -> tuple[int, int]:

@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from kernelyard.backends.base.errors import InputError
+from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir.control import Branch, Choice, Loop, NameSize, ReadSizes, Require, has_control, operands
 from kernelyard.backends.ir.dimensions import bind_dimensions, check_op, shape_at
-from kernelyard.backends.ir.dtypes import FLOATS, numpy_dtype
+from kernelyard.backends.ir.dtypes import FLOATS, name_of, numpy_dtype
 from kernelyard.backends.ir.graph import Control, Graph, Op, Tensor, primitives
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.ops import PRIMITIVES, Kind
@@ -23,7 +24,7 @@ _WIDEST = dict.fromkeys(FLOATS, "float64") | {"complex64": "complex128", "comple
 
 
 def _widened(array: Array) -> Array:
-    return array.astype(_WIDEST.get(array.dtype.name, array.dtype), copy=False)
+    return array.astype(_WIDEST.get(name_of(array.dtype), array.dtype), copy=False)
 
 
 def compute(op: Op, arrays: Sequence[Array], dimensions: dict[str, int]) -> Array:

@@ -10,7 +10,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, reduce
-from typing import Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 from weakref import WeakValueDictionary
 
 from kernelyard.backends.base.errors import InputError
@@ -88,7 +88,11 @@ class Dynamic:
         return Dynamic, (self.coefficient, self.symbols)
 
     def __mul__(self, other: Size) -> Size:
-        return _times(self, other)
+        coefficient, symbols = _factors(other)
+        return _from_factors(self.coefficient * coefficient, sorted(self.symbols + symbols))
+
+    if not TYPE_CHECKING:  # to which the cache is no method
+        __mul__ = memoised(__mul__)
 
     __rmul__ = __mul__
 
@@ -116,12 +120,6 @@ def _from_factors(coefficient: int, symbols: list[Symbol]) -> Size:
     if len(symbols) > MAX_SPELLING:
         raise InputError("a dynamic size is too long")
     return Dynamic(coefficient, tuple(symbols)) if symbols and coefficient else coefficient
-
-
-@memoised
-def _times(a: Dynamic, b: Size) -> Size:
-    coefficient, symbols = _factors(b)
-    return _from_factors(a.coefficient * coefficient, sorted(a.symbols + symbols))
 
 
 def symbol(name: str) -> Dynamic:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Generator
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TypeAlias
 
+from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir.dtypes import FLOATS, HALVES, SUB_BYTE, computed_in, integer_range
 from kernelyard.backends.ir.graph import Op, Tensor
 from kernelyard.backends.ir.meanings import Array, identity
@@ -67,7 +68,7 @@ class Fusion:
         self._cuts = domain.cuts()
         self._sorts = False
         self._done: dict[Request, int] = {}
-        self._wanted: Counter[Tensor] = Counter()
+        self._wanted: defaultdict[Tensor, int] = defaultdict(int)
 
     def add(self, root: Root) -> None:
         """Compute a root in this nest, and store it."""

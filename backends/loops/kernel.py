@@ -161,6 +161,8 @@ class Kernel:
 
     def barriers(self) -> list[int]:
         """One barrier value for each buffer that passes between nests, in the order of their writing."""
+        if len(self.nests) < 2:
+            return []
         writer = {
             nest.accesses[store.access].buffer: place for place, nest in enumerate(self.nests) for store in nest.stores
         }

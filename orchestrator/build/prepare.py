@@ -12,9 +12,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kernelyard.backends.api import Failure, Library, Unit, find_family
+from kernelyard.backends.base import lazy
 from kernelyard.backends.base.errors import UsageError
 from kernelyard.backends.costs import Machine
 from kernelyard.backends.ir import pickling
@@ -39,8 +40,6 @@ from kernelyard.orchestrator.build.resplit import LoweredGraph, foresee, lower_g
 from kernelyard.orchestrator.config.options import Options
 from kernelyard.orchestrator.frontends.common.source import Source
 from kernelyard.orchestrator.frontends.files import read_input
-from kernelyard.orchestrator.frontends.graph import write as graph_json
-from kernelyard.orchestrator.frontends.graph.drawing import as_dot, as_text
 from kernelyard.orchestrator.frontends.inputs import Input
 from kernelyard.orchestrator.passes.chains import ChainDecision, ChainSplitter
 from kernelyard.orchestrator.passes.cluster import OpFilter
@@ -49,6 +48,11 @@ from kernelyard.orchestrator.passes.fuse import LastPass, Observer, fuse
 from kernelyard.orchestrator.passes.sections import SECTION_OPS
 from kernelyard.orchestrator.passes.strips import Strips
 from kernelyard.orchestrator.telemetry.summary import Resplit
+
+if TYPE_CHECKING:
+    from kernelyard.orchestrator.frontends.graph import drawing, write
+else:
+    drawing, write = (lazy.module(f"kernelyard.orchestrator.frontends.graph.{it}") for it in ("drawing", "write"))
 
 # Roughly the seconds that an op takes to lower, and to find its kernel first. A model's layers repeat, which helps.
 _LOWERING, _SPLITTING = 5e-5, 1e-4
@@ -251,7 +255,8 @@ def _dumper(folder: Path, number: int, path: Path) -> Observer:
 
     def dump(name: str, graph: Graph) -> None:
         start = f"{number:04}-{stem}.{next(passes)}-{name}"
-        texts = {"txt": as_text(graph), "dot": as_dot(graph), "json": json.dumps(graph_json.write(graph), indent=1)}
+        texts = {"txt": drawing.as_text(graph), "dot": drawing.as_dot(graph)}
+        texts["json"] = json.dumps(write.write(graph), indent=1)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             for suffix, text in texts.items():

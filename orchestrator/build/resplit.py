@@ -4,11 +4,12 @@ import logging
 import traceback
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from kernelyard.backends.api import Backend, Crashed, Failure, Split, Unit
 from kernelyard.backends.base.errors import InputError
+from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.base.process import Limits
 from kernelyard.backends.ir.control import kernel_nodes
 from kernelyard.backends.ir.graph import Node, Op

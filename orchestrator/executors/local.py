@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from itertools import count
-from multiprocessing.connection import Pipe
 from queue import PriorityQueue, SimpleQueue
 from typing import Any
 
@@ -104,6 +103,8 @@ class _WorkerProcess:
     """A Python process that has our modules. It ends with its pipe, and so with us."""
 
     def __init__(self) -> None:
+        from multiprocessing.connection import Pipe  # few builds start a worker
+
         self._pipe, theirs = Pipe()
         renew_in_children(self)
         with theirs:

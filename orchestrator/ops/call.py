@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import lru_cache
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
 from kernelyard.backends.base.errors import InputError
-from kernelyard.backends.ir.dtypes import FLOATS, HALVES, ITEMSIZE, STORABLE, numpy_dtype
+from kernelyard.backends.base.lazy import dataclass
+from kernelyard.backends.ir.dtypes import FLOATS, HALVES, ITEMSIZE, STORABLE, name_of, numpy_dtype
 from kernelyard.backends.ir.graph import Composite, Control, Op, Origin, Tensor, apply, check_limits
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.shapes import agree
@@ -79,7 +80,7 @@ def constant(literal: Literal, dtype: str) -> Tensor:
 
 def from_array(name: str, array: Array) -> Tensor:
     """A constant that holds the array itself, not a copy."""
-    return Tensor(name, array.dtype.name, array.shape, array.reshape(()) if array.size == 1 else array)
+    return Tensor(name, name_of(array.dtype), array.shape, array.reshape(()) if array.size == 1 else array)
 
 
 def _lone(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """The table of the library's ops, and of those that users add."""
 
 from collections.abc import Callable
-from difflib import get_close_matches
 from typing import NamedTuple
 
 from kernelyard.backends.base.errors import InputError
@@ -33,5 +32,7 @@ def look_up(name: str) -> OpDefinition:
         return OPS[name]
     if name == "Custom":
         raise InputError("Custom ops carry source code, which is never run")
+    from difflib import get_close_matches
+
     advice = "".join(f"; did you mean {near}?" for near in get_close_matches(name[:60], OPS, 1, 0.8))
     raise InputError(f"the op {name!r:.60} is not supported{advice}")

@@ -3,13 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable
-from itertools import chain, count
+from itertools import chain, compress, count
 from typing import NamedTuple
 
 from kernelyard.backends.costs import COSTS, Demand, Machine
 from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.ir.graph import Node, Op, Tensor
-from kernelyard.backends.ir.sizes import Size, resolve
+from kernelyard.backends.ir.ops import PRIMITIVES
+from kernelyard.backends.ir.sizes import Size, memoised, resolve
 from kernelyard.backends.loops.kernel import NO_BUFFER, Binding, Kernel, Nest, NestBinding, combiner
 from kernelyard.backends.loops.lower import lower
 
@@ -17,6 +18,7 @@ TYPICAL_DIMENSION = 128
 """What a dynamic dimension is taken to be."""
 
 _FREE = ("scalar", "barrier", "product")
+_REDUCTIONS = frozenset(filter(combiner, PRIMITIVES))
 
 
 class Estimate(NamedTuple):
@@ -31,6 +33,7 @@ def estimate(node: Node, machine: Machine) -> Estimate:
     return Estimate(machine.seconds(demand(kernel, binding, machine)), len(kernel.nests), len(kernel.barriers()))
 
 
+@memoised
 def typical(size: Size) -> int:
     return size if isinstance(size, int) else max(resolve(size, defaultdict(lambda: TYPICAL_DIMENSION)), 0)
 
@@ -43,23 +46,24 @@ def demand(kernel: Kernel, binding: Binding, machine: Machine) -> Demand:
 def _nest_demand(nest: Nest, bound: NestBinding, machine: Machine) -> Demand:
     sizes = [typical(size) for size in bound.sizes]
     points = math.prod(sizes)
-    kept = math.prod(size for size, letter in zip(sizes, nest.axes, strict=True) if letter == "k")
-    moved = sum(
-        ITEMSIZE[dtype] * math.prod(size for size, step in zip(sizes, steps, strict=True) if step != "0")
-        for buffer, dtype, steps in nest.accesses
-        if buffer != NO_BUFFER
-    )
+    kept = math.prod(compress(sizes, map("k".__eq__, nest.axes)))
+    moved = 0
+    for buffer, dtype, steps in nest.accesses:
+        if buffer != NO_BUFFER:
+            moved += ITEMSIZE[dtype] * math.prod(compress(sizes, map("0".__ne__, steps)))
     # A value is computed at every point, unless it is the same along the last axis or follows only from reductions.
     everywhere: list[bool] = []
     after_reduction: list[bool] = []
     work, stitched = 0, False
     for op, _, operands, source in nest.values:
         own = op == "product" or (op in ("load", "gather", "position") and nest.accesses[source].steps[-1] != "0")
-        varies = own or any(everywhere[operand] for operand in operands)
-        follows = any(after_reduction[operand] for operand in operands)
+        varies, follows, reduces = own, False, op in _REDUCTIONS
+        for operand in operands:
+            varies |= everywhere[operand]
+            follows |= after_reduction[operand]
         stitched |= varies and follows and nest.axes[-1] == "r"
-        everywhere.append(varies and not combiner(op))
-        after_reduction.append(follows or bool(combiner(op)))
+        everywhere.append(varies and not reduces)
+        after_reduction.append(follows or reduces)
         if op not in _FREE:
             work += COSTS.get(op, 1) * (points if varies else kept if follows else points // max(sizes[-1], 1))
     multiplications = 0

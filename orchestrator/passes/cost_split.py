@@ -1,13 +1,14 @@
 """Splits a cluster into the kernels that the cost model finds fastest.
 
 Ops are taken last first. One that only feeds a single group, element for element, joins it: that always pays. Any
-other is tried with each of its consumers by lowering the two together. Groups are bounded in size, and each op brings
-a bounded number of trials, so the time is linear in the graph.
+other is tried with each consumer that could compute it on the way, by lowering the two together. Groups are bounded in
+size, and each op brings a bounded number of trials, so the time is linear in the graph.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.costs import Machine
 from kernelyard.backends.ir.graph import Graph, Node, Op, Tensor, apply
 from kernelyard.backends.ir.ops import Kind
@@ -18,6 +19,8 @@ from kernelyard.orchestrator.passes.split import placed_nodes
 
 _LIGHT = (Kind.ELEMENTWISE, Kind.VIEW)
 _STREAMING = (*_LIGHT, Kind.REDUCTION, Kind.SCAN)
+_SOURCES = ("Window", "Position")
+"""Like a load, these need no other op of their kernel."""
 _MOST_TRIALS = 8
 _MOST_EFFORT = 2**16
 """Or an op with thousands of operands would be lowered again for each of them."""
@@ -142,7 +145,7 @@ class _Search:
                 continue
             group = grouping.start(number)
             for follower in followers[:_MOST_TRIALS]:
-                if self._reads(follower, number):
+                if self._reads(follower, number) and not self._needs_barrier(number, follower):
                     group = self._merged(group, follower) or group
 
     def fuse_siblings(self) -> None:
@@ -227,16 +230,37 @@ class _Search:
         outputs = (op.output for op in self.grouping.atoms[number].ops)
         return any(not group.atoms.isdisjoint(self.grouping.readers.get(tensor, ())) for tensor in outputs)
 
+    def _needs_barrier(self, number: int, group: Group) -> bool:
+        """Whether the group must plainly have the atom's result in memory, so that a trial would fail."""
+        op = self.grouping.atoms[number].ops[-1]
+        if op.name == "Reshape" or op.output.size == 0:
+            return False
+        is_computed, stack = op.kind is not Kind.VIEW and op.name != "Window", [op.output]
+        while stack:
+            for reader, user in self.grouping.uses.get(x := stack.pop(), ()):
+                if reader not in group.atoms:
+                    continue
+                if user.name == "Reshape":
+                    stack.append(user.output)
+                elif (
+                    (user.kind is Kind.PRODUCT and is_computed)
+                    or (user.name in ("Gather", "Window") and user.inputs[0] is x)
+                    or (op.kind is Kind.JOIN and user.kind not in (Kind.JOIN, Kind.VIEW))
+                ):
+                    return True
+        return False
+
     def _flows_into(self, number: int, group: Group) -> bool:
         atoms, rules = self.grouping.atoms, self._rules
         if group.weight + atoms[number].weight > rules.most_ops or rules.reduce_depth >= 0:
             return False
         read = False
         for op in atoms[number].ops:
-            if op.kind not in _LIGHT or op.output in self.grouping.results:
+            if (op.kind not in _LIGHT and op.name not in _SOURCES) or op.output in self.grouping.results:
                 return False
+            renames = op.name == "Reshape" and len(atoms[number].ops) == 1
             for reader, user in self.grouping.uses.get(op.output, ()):
-                if reader != number and not (read := self._streams(op.output, user)):
+                if reader != number and not (read := renames or self._streams(op.output, user)):
                     return False
         return read
 
