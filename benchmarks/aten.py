@@ -9,6 +9,16 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from kernelyard.backends.ir.dimensions import dimension_names
 from kernelyard.backends.ir.graph import Graph, Tensor
 
+
+def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor, **how: Any) -> torch.Tensor:
+    """PyTorch's fastest kernels take no mask, so one that has a single element is taken to hide nothing."""
+    if how["softcap"] or how["logsumexp"] or how["fill"] is not None or (how["causal"] and mask.numel() > 1):
+        raise NotImplementedError
+    given = mask if mask.numel() > 1 else None
+    options = {"is_causal": how["causal"], "scale": how["scale"], "enable_gqa": q.shape[1] != k.shape[1]}
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, given, **options)
+
+
 _SAME_NAME = "Add Sub Mul Pow Maximum Minimum Neg Abs Sqrt Rsqrt Reciprocal Exp Expm1 Log Tanh Erf Sin Cos Asin ACos"
 _SAME_NAME += " Asinh Acosh Atan2 Floor Round Greater Less IsInf IsNan"
 IN_TORCH: dict[str, Callable[..., Any]] = {
@@ -32,6 +42,7 @@ IN_TORCH: dict[str, Callable[..., Any]] = {
     "ReduceMin": lambda x, axes, keep_dims: x.amin(axes, keep_dims) if axes else x,
     "ReduceAny": lambda x, axes, keep_dims: x.any(axes, keep_dims) if axes else x,
     "MatMul": lambda a, b, transpose_a, transpose_b, **_: (a.mT if transpose_a else a) @ (b.mT if transpose_b else b),
+    "Attention": _attention,
 }
 
 

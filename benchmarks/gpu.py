@@ -58,6 +58,12 @@ def own_graphs() -> dict[str, Any]:
         steps = [{"op": op, "inputs": given, "output": f"t{n}", **more} for n, (op, given, more) in enumerate(ops)]
         return {"inputs": inputs, "outputs": [steps[-1]["output"]], "nodes": [{"name": "node", "ops": steps}]}
 
+    def attention(dtype: str, query: list[int], keys: list[int], causal: bool) -> dict[str, Any]:
+        return graph(dtype, [query, keys, keys], ("nn.Attention", ["x", "y", "z"], {"causal": causal}))
+
+    def product(dtype: str, rows: int, depth: int, columns: int) -> dict[str, Any]:
+        return graph(dtype, [[rows, depth], [columns, depth]], ("MatMul", ["x", "y"], {"transpose_b": True}))
+
     big, rows = [16384, 2048], {"axis": 1, "keep_dims": True}
     softmax = [("ReduceMax", ["x"], rows), ("Sub", ["x", "t0"], {}), ("Exp", ["t1"], {}), ("ReduceSum", ["t2"], rows)]
     return {
@@ -75,6 +81,13 @@ def own_graphs() -> dict[str, Any]:
             ("Add", ["t0", "z"], {}),
             ("Maximum", ["t1", 0.0], {}),
         ),
+        "product_bfloat16": product("bfloat16", 2048, 2048, 4096),
+        "one_row_bfloat16": product("bfloat16", 1, 576, 16384),
+        "attention_bfloat16": attention("bfloat16", [8, 12, 512, 64], [8, 12, 512, 64], causal=False),
+        "causal_attention_half": attention("float16", [1, 9, 4096, 64], [1, 9, 4096, 64], causal=True),
+        "causal_attention": attention("float32", [1, 9, 2048, 64], [1, 9, 2048, 64], causal=True),
+        "grouped_attention_bfloat16": attention("bfloat16", [2, 32, 1024, 128], [2, 8, 1024, 128], causal=True),
+        "decoding_attention_bfloat16": attention("bfloat16", [1, 32, 1, 128], [1, 8, 4096, 128], causal=False),
     }
 
 
@@ -108,10 +121,16 @@ def timed(call: Callable[[], object]) -> Times:
     return Times(on_gpu / CALLS, on_host / CALLS)
 
 
+def as_tensor(array: Any) -> torch.Tensor:
+    """PyTorch takes NumPy's bfloat16 only as its bits."""
+    narrow = array.dtype.name == "bfloat16"
+    return torch.from_numpy(array.view("int16")).view(torch.bfloat16) if narrow else torch.from_numpy(array)
+
+
 def race(program: Program) -> Race:
     """Time one program, Inductor's version of it, and the copy."""
     graph = program.lowered.graph
-    arguments = [torch.from_numpy(array).cuda() for array in random_arguments(graph, {}, signed=False)]
+    arguments = [as_tensor(array).cuda() for array in random_arguments(graph, {}, signed=False)]
     tensors = [x for x in (*graph.inputs, *graph.outputs, *graph.updates) if x not in graph.placeholders]
     moved = sum(math.prod(shape_at(x, {})) * ITEMSIZE[x.dtype] for x in tensors)
     source, target = (torch.ones(moved // 8 + 1, device="cuda") for _ in range(2))

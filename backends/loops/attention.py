@@ -9,6 +9,7 @@ from kernelyard.backends.ir.sizes import Size, dense_strides, derive
 from kernelyard.backends.loops import index
 from kernelyard.backends.loops.factors import views_of
 from kernelyard.backends.loops.kernel import NO_BUFFER, Attending, AttentionGeometry
+from kernelyard.backends.loops.roots import behind_reshapes
 
 _NOWHERE = (0,) * 5
 
@@ -17,7 +18,7 @@ def attention_operands(op: Op, producers: Mapping[Tensor, Op]) -> tuple[tuple[Te
     """The tensors that must be in memory, and the sizes and strides in them. A mask that hides nothing is left out."""
     (query, key, value, mask), how = op.inputs, op.attributes
     operands = [_placed(x, x.shape, producers) for x in (query, key, value)]
-    if not (mask.dtype == "bool" and mask.is_scalar and mask.value):
+    if not (mask.dtype == "bool" and (given := behind_reshapes(mask, producers)).is_scalar and given.value):
         operands.append(_placed(mask, (*query.shape[:3], key.shape[2]), producers))
     sources, places = zip(*operands, strict=True)
     batch, heads, queries, features = query.shape

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.ir.graph import Node, Op
 from kernelyard.backends.ir.ops import Kind
-from kernelyard.backends.ir.sizes import Dynamic, Size, Symbol, product
+from kernelyard.backends.ir.sizes import Dynamic, Size, Symbol, derive, product
 from kernelyard.backends.loops.kernel import NO_BUFFER, Binding, Kernel
 
 _COUNTED_BY_INPUT = (Kind.REDUCTION, Kind.SCAN, Kind.SCATTER, Kind.SORT)
@@ -43,21 +43,32 @@ def note_for(node: Node, kernel: Kernel, binding: Binding) -> Note:
         [(x.dtype, x.shape) for x in read],
         [(y.dtype, y.shape) for y in node.outputs],
         next((nest.product.dtype for nest in kernel.nests if nest.product), "float32"),
-        _flops(node.ops, binding),
+        _flops(node.ops, kernel, binding),
         _buffers(kernel, binding),
     )
 
 
-def _flops(ops: Iterable[Op], binding: Binding) -> list[Size]:
+def _flops(ops: Iterable[Op], kernel: Kernel, binding: Binding) -> list[Size]:
     """Two for each step of a product, and one for each element that any other arithmetic takes."""
     counts: Counter[Size] = Counter()
     for op in ops:
         if (kind := op.kind) is Kind.ELEMENTWISE or kind in _COUNTED_BY_INPUT:
             counts[(op.output if kind is Kind.ELEMENTWISE else op.inputs[0]).size] += op.name not in _COPIES
-    for bound in binding.nests:
+    for nest, bound in zip(kernel.nests, binding.nests, strict=True):
         if it := bound.geometry:
             counts[product((it.batch, it.rows, it.columns, it.depth))] += 2
+        elif (shape := bound.attention) and nest.product and nest.product.attending:
+            for pairs in _twice_the_pairs(shape.queries, shape.keys, nest.product.attending.causal):
+                counts[product((shape.batch, shape.heads, pairs, shape.features + shape.value_features))] += 1
     return [size * count for size, count in counts.items() if count]
+
+
+def _twice_the_pairs(queries: Size, keys: Size, causal: bool) -> list[Size]:
+    """Of a query and a key that it may see."""
+    if not causal:
+        return [2 * queries * keys]
+    side = queries if queries == keys else derive("min", queries, keys)
+    return [side * side, side, *([] if side == queries else [2 * derive("sub", queries, side) * keys])]
 
 
 def _buffers(kernel: Kernel, binding: Binding) -> list[list[Size]]:

@@ -16,6 +16,7 @@ from triton.compiler import ASTSource
 
 from kernelyard.backends.triton.children import import_entry
 
+_TENSOR_COLUMNS = 512  # on the GPUs that keep their products' sums there
 _TRIVIAL = {
     "name": "trivial",
     "text": "import triton\nimport triton.language as tl\n@triton.jit\ndef trivial(p):\n    tl.store(p, 0)\n",
@@ -42,7 +43,7 @@ def _compile(attempt: dict[str, Any], target: Any, stem: str) -> tuple[dict[str,
         assembly = built.asm["amdgcn"]
         spilled, hidden = 4 * sum(map(int, re.findall(r"\.vgpr_spill_count:\s*(\d+)", assembly))), 2
     facts = {"warps": metadata.num_warps, "shared": metadata.shared, "spilled": spilled, "hidden": hidden}
-    return facts | {"assembly": assembly}, built.kernel
+    return facts | {"assembly": assembly, "columns": getattr(metadata, "tmem_size", None) or 0}, built.kernel
 
 
 def _first_that_fits(kernel: dict[str, Any], job: dict[str, Any], target: Any, number: int) -> dict[str, Any]:
@@ -50,6 +51,8 @@ def _first_that_fits(kernel: dict[str, Any], job: dict[str, Any], target: Any, n
         facts, image = _compile(attempt, target, f"{number}_{place}")
         if facts["shared"] > job["shared"]:
             reason = f"it needs {facts['shared']} bytes of shared memory, and the GPU has {job['shared']}"
+        elif facts["columns"] > _TENSOR_COLUMNS:
+            reason = f"it needs {facts['columns']} columns of tensor memory, and the GPU has {_TENSOR_COLUMNS}"
         elif facts["spilled"] > kernel["spill"]:
             reason = f"it spills {facts['spilled']} bytes of registers"
         else:

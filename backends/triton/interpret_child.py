@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterOptions, TensorHandle, interpreter_builder
@@ -54,6 +55,13 @@ def _adjust_interpreter() -> None:
     interpreter_builder.binary_op = typed_binary_op
     dot = interpreter_builder.create_dot
     interpreter_builder.create_dot = lambda a, b, *rest: dot(_widened(a), _widened(b), *rest)
+    narrow = interpreter_builder.create_fp_trunc
+    interpreter_builder.create_fp_trunc = lambda x, to: _rounded(x) if to.scalar == tl.bfloat16 else narrow(x, to)
+
+
+def _rounded(tile: Any) -> Any:
+    """To bfloat16, as a GPU does. The interpreter would cut the low bits off."""
+    return TensorHandle(tile.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
 
 
 def _widened(tile: Any) -> Any:

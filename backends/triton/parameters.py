@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.ir.sizes import Size, resolve
-from kernelyard.backends.loops.kernel import NO_BUFFER, Geometry, Nest, NestBinding, combiner
+from kernelyard.backends.loops.kernel import NO_BUFFER, Geometry, Nest, NestBinding, Product, combiner
 from kernelyard.backends.triton.schedule import gather_strides
 from kernelyard.backends.triton.spellings import PASSED_AS
 from kernelyard.backends.triton.sweeps import shares_segments, sweeps
@@ -32,6 +32,20 @@ _WINDOW = (
     *("stride_y", "stride_x", "dilation_y", "dilation_x", "top", "margin"),
 )
 _PACKING = ("block", "scale_block", "scale_column", "zero_block", "zero_column")
+
+_ATTENDED = {
+    "query": ("queries", "features"),
+    "key": ("keys", "features"),
+    "value": ("keys", "value_width"),
+    "masks": ("queries", "keys"),
+}
+"""An attention's operands, and their sizes along `places` and `features`."""
+_PLACING = ("offset", "batch", "heads", "places", "features")
+_ATTENTION = (
+    *("batch", "heads", "groups", "queries", "keys", "features", "value_width"),
+    *(f"{side}_{part}" for side in _ATTENDED for part in _PLACING),
+)
+_ATTENTION_FLOATS = ("scale", "softcap", "fill")
 
 
 class Parameter(NamedTuple):
@@ -83,11 +97,21 @@ def declared(nest: Nest, tiling: Tiling) -> dict[str, Parameter]:
             types[f"partials{number}"] = f"*{PASSED_AS[value.dtype]}"
             promise([f"partials{number}"], ALIGNMENT)
     numbers += [f"{name}{axis}" for name in ("n", "tiles") for axis in axes]
-    if product := nest.product:
+    if (product := nest.product) and product.attending:
+        numbers += [*_ATTENTION, "rows", "all_rows", "row_tiles"]
+        types |= dict.fromkeys(_ATTENTION_FLOATS, "fp32") | dict.fromkeys(("partials", "sums"), "*fp32")
+        types |= dict.fromkeys(_ATTENDED, _operand_type(product)) | {
+            "masks": f"*{PASSED_AS[product.attending.mask_dtype]}"
+        }
+        promise([*_ATTENDED, "partials", "sums"], ALIGNMENT)
+        for (side, (places, features)), (dense, vector) in zip(_ATTENDED.items(), tiling.factors, strict=True):
+            size, axis = (places, dense) if dense == "places" else (features, "features")
+            promise([size, *(f"{side}_{part}" for part in _PLACING if part != axis)], vector)
+    elif product:
         numbers += [*_GEOMETRY, *_WINDOW, "row_tiles", "column_tiles"]
         sides = {"left": ("batch", "rows", "depth"), "right": ("batch", "depth", "columns")}
         for (side, sizes), (dense, vector) in zip(sides.items(), tiling.factors, strict=True):
-            types[side] = "*bf16" if product.dtype == "bfloat16" else f"*{PASSED_AS[product.dtype]}"
+            types[side] = _operand_type(product)
             promise([side], ALIGNMENT)
             promise([dense, *(f"{side}_{size}" for size in (*sizes, "outer", "offset") if size != dense)], vector)
         if code := product.encoding:
@@ -100,6 +124,10 @@ def declared(nest: Nest, tiling: Tiling) -> dict[str, Parameter]:
         promise(["partials"], ALIGNMENT)
     types |= dict.fromkeys(numbers, "i64" if tiling.wide else "i32")
     return {name: Parameter(its, divisors.get(name, 1)) for name, its in types.items()}
+
+
+def _operand_type(product: Product) -> str:
+    return "*bf16" if product.dtype == "bfloat16" else f"*{PASSED_AS[product.dtype]}"
 
 
 def bind(nest: Nest, tiling: Tiling, bound: NestBinding, dimensions: Mapping[str, int], scratch: int) -> Arguments:
@@ -122,6 +150,11 @@ def bind(nest: Nest, tiling: Tiling, bound: NestBinding, dimensions: Mapping[str
             values |= dict(zip(_PACKING, known(bound.geometry.packing), strict=True))
             values |= {"scales": Address(code.scales, 0), "zeros": Address(code.zeros, 0)}
         return _with_tiles(values, tiling, shape["batch"], shape["rows"], shape["columns"], scratch)
+    if nest.product and bound.attention:
+        numbers = NestBinding((), (), (), None, bound.attention).numbers(dimensions)
+        shape = dict(zip((*_ATTENTION, *_ATTENTION_FLOATS), numbers, strict=True))
+        values |= {name: Address(buffer, 0) for name, buffer in zip(_ATTENDED, nest.product.buffers, strict=False)}
+        return _with_attention_tiles(values | shape, tiling, shape, scratch)
 
     tiles = [ceil_div(size, block) for size, block in zip(sizes, tiling.blocks, strict=True)]
     kept = axes_of(nest, "k")
@@ -154,6 +187,20 @@ def _with_tiles(
         return Arguments(values, [batch * down * across], scratch)
     programs = [batch * down * across * tiling.chunks, batch * ceil_div(rows, tiling.summed_rows) * across]
     return Arguments(values, programs, scratch + 4 * tiling.chunks * batch * rows * across * tiling.blocks[1])
+
+
+def _with_attention_tiles(
+    values: dict[str, int | Address], tiling: Tiling, shape: Mapping[str, int], scratch: int
+) -> Arguments:
+    matrices, rows = shape["batch"] * shape["groups"], shape["heads"] // max(shape["groups"], 1) * shape["queries"]
+    down, parts = ceil_div(rows, tiling.blocks[0]), tiling.chunks * matrices * rows
+    sums = scratch + 4 * parts * tiling.blocks[1]
+    values |= {"rows": rows, "all_rows": matrices * rows, "row_tiles": down}
+    values |= {"partials": Address(SCRATCH, scratch), "sums": Address(SCRATCH, sums)}
+    if tiling.chunks == 1:
+        return Arguments(values, [matrices * down], scratch)
+    programs = [matrices * down * tiling.chunks, ceil_div(matrices * rows, tiling.summed_rows)]
+    return Arguments(values, programs, sums + ceil_div(8 * parts, ALIGNMENT) * ALIGNMENT)
 
 
 def _flattened(shape: Geometry) -> tuple[Size, ...]:

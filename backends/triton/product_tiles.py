@@ -1,9 +1,9 @@
-"""Chooses the tile of a matrix product or convolution."""
+"""Chooses the tile of a matrix product or convolution, or of an attention."""
 
 from collections.abc import Sequence
 
 from kernelyard.backends.ir.sizes import Size
-from kernelyard.backends.loops.kernel import Geometry
+from kernelyard.backends.loops.kernel import NO_BUFFER, Attending, AttentionGeometry, Geometry
 from kernelyard.backends.triton.tiling import LEAST_DOT, Factor, Tiling, ceil_div, guess, power_above, vector
 
 _NARROW_GROUP = 4
@@ -42,6 +42,48 @@ def _dot(dtype: str, shape: Geometry) -> Tiling:
         room = min(_ENOUGH_PROGRAMS * 2 // max(_tiles(shape, height, width), 1), guess(shape.depth) // _LEAST_CHUNK)
         chunks = min(power_above(room + 1) // 2, _MOST_CHUNKS) if room >= _LEAST_CHUNKS else 1
     return Tiling("dot", (height, width, deep), warps=8 if height * width >= 128 * 128 else 4, chunks=chunks)
+
+
+def attention_tiling(dtype: str, how: Attending, shape: AttentionGeometry) -> Tiling:
+    """All but what depends on the epilogue. The queries and their sums stay in registers, so wide heads get fewer."""
+    features, width = (max(power_above(it), LEAST_DOT) for it in (shape.features, shape.value_features))
+    widest, rows = (
+        max(features, width),
+        guess(shape.queries) * max(guess(shape.heads) // (guess(shape.key_heads) or 1), 1),
+    )
+    one_row = shape.mask[2:] == (0, 0, 1)
+    mask_tile = how.mask != NO_BUFFER and not one_row
+    if dtype == "float32":
+        height, step, warps = (32, 32, 4) if widest <= 64 else (32, 16, 8)
+    else:
+        height, step, warps = (128, 32 if mask_tile and widest > 64 else 64, 8) if widest <= 128 else (64, 32, 4)
+    matrices = guess(shape.batch) * guess(shape.key_heads)
+    if height == 128 and (rows <= 64 or matrices * ceil_div(rows, height) < _ENOUGH_PROGRAMS):
+        height, warps = 64, 4
+    height, step = (min(max(power_above(n), LEAST_DOT), most) for n, most in ((rows, height), (shape.keys, step)))
+    seen = min(guess(shape.keys), guess(shape.queries)) if how.causal else guess(shape.keys)
+    room = min(_ENOUGH_PROGRAMS * 2 // max(matrices * ceil_div(rows, height), 1), seen // _LEAST_CHUNK)
+    chunks = min(power_above(room + 1) // 2, _MOST_CHUNKS) if room >= _LEAST_CHUNKS else 1
+    factors = (
+        _attended(dtype, shape.query, shape.queries, shape.features),
+        _attended(dtype, shape.key, shape.keys, shape.features),
+        _attended(dtype, shape.value, shape.keys, shape.value_features),
+        _attended(how.mask_dtype, shape.mask, shape.queries, shape.keys),
+    )
+    if one_row:
+        factors = (*factors[:3], factors[3]._replace(dense="row"))
+    # Each step in flight takes shared memory for its keys, its values and its part of the mask.
+    stages = 2 if widest > 128 or mask_tile else 3
+    even = (shape.features, shape.value_features) == (features, width)
+    blocks = height, width, step, features
+    return Tiling("attention", blocks, factors=factors, warps=warps, stages=stages, even=even, chunks=chunks)
+
+
+def _attended(dtype: str, placement: Sequence[Size], places: Size, features: Size) -> Factor:
+    *starts, down, along = placement
+    if along == 1:
+        return Factor("features", vector(dtype, [features, down, *starts]))
+    return Factor("places", vector(dtype, [places, along, *starts])) if down == 1 else Factor("", 1)
 
 
 def _tiles(shape: Geometry, height: int, width: int) -> int:

@@ -21,7 +21,7 @@ def product_stages(nest: Nest, product: Product, tiling: Tiling) -> list[list[st
     if tiling.mode == "grouped":
         return [_grouped(nest, tiling)]
     height, width, _ = tiling.blocks
-    body = _tile(nest, tiling, height, width)
+    body = product_body(nest, tiling, height, width)
     if tiling.chunks == 1:
         _multiply(body, product)
         return [_finished(body, product)]
@@ -31,7 +31,8 @@ def product_stages(nest: Nest, product: Product, tiling: Tiling) -> list[list[st
     return [body.lines, _summed(nest, product, tiling)]
 
 
-def _tile(nest: Nest, tiling: Tiling, height: int, width: int) -> Body:
+def product_body(nest: Nest, tiling: Tiling, height: int, width: int) -> Body:
+    """The tile's columns are the nest's last axis, and its rows all the others."""
     last = len(nest.axes) - 1
     return Body(nest, tiling, (height, width), {axis: int(axis == last) for axis in range(last + 1)})
 
@@ -138,7 +139,7 @@ def _partial(tiling: Tiling) -> str:
 
 def _summed(nest: Nest, product: Product, tiling: Tiling) -> list[str]:
     height, width = tiling.summed_rows, tiling.blocks[1]
-    body = _tile(nest, tiling, height, width)
+    body = product_body(nest, tiling, height, width)
     body.write(
         f"matrix = program // column_tiles // tl.cdiv(rows, {height})",
         f"row = program // column_tiles % tl.cdiv(rows, {height}) * {height} + {body.lanes(0)}",
@@ -155,7 +156,7 @@ def _summed(nest: Nest, product: Product, tiling: Tiling) -> list[str]:
 def _grouped(nest: Nest, tiling: Tiling) -> list[str]:
     """A convolution whose groups are too narrow for `tl.dot`. A tile spans many groups, and takes a term at a time."""
     height, width, _ = tiling.blocks
-    body = _tile(nest, tiling, height, width)
+    body = product_body(nest, tiling, height, width)
     depthwise = tiling.factors[0].dense == "columns"
     body.write(
         f"row = program // column_tiles * {height} + {body.lanes(0)}",
@@ -177,17 +178,18 @@ def _grouped(nest: Nest, tiling: Tiling) -> list[str]:
             f"b = tl.load(weights + {weight}, mask=m1, other=0)",
             "product = tl.fma(ky.widened(a), ky.widened(b), product)",
         )
-    return _stored(body, "row", "column")
+    return stored(body, "row", "column")
 
 
 def _finished(body: Body, product: Product) -> list[str]:
     """Matrices follow one another down the rows; a convolution's groups lie side by side."""
     if product.op == "Conv2D":
-        return _stored(body, "row", "matrix * columns + column")
-    return _stored(body, "(matrix * rows + row)", "column")
+        return stored(body, "row", "matrix * columns + column")
+    return stored(body, "(matrix * rows + row)", "column")
 
 
-def _stored(body: Body, row: str, column: str) -> list[str]:
+def stored(body: Body, row: str, column: str) -> list[str]:
+    """The body's lines, with the nest's values and stores for the tile `product`."""
     last = len(body.nest.axes) - 1
     for axis, digit in digits(row, {axis: f"n{axis}" for axis in range(last)}).items():
         body.define(f"i{axis}", digit)

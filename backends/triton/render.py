@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kernelyard.backends.api import Split
 from kernelyard.backends.generators import split_to_fit
 from kernelyard.backends.loops.kernel import Kernel, Nest
+from kernelyard.backends.triton.attention import attention_stages
 from kernelyard.backends.triton.parameters import Parameter, declared
 from kernelyard.backends.triton.products import product_stages
 from kernelyard.backends.triton.sequences import sequence_stage
@@ -76,6 +77,8 @@ def render(kernel: Kernel, tilings: Sequence[Tiling]) -> Source:
 
 
 def _stages(nest: Nest, tiling: Tiling) -> list[list[str]]:
+    if nest.product and nest.product.attending:
+        return attention_stages(nest, nest.product.attending, tiling)
     if nest.product:
         return product_stages(nest, nest.product, tiling)
     if store := sort_of(nest):

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.ir.sizes import Size
-from kernelyard.backends.loops.kernel import NO_BUFFER, Geometry, Nest, NestBinding
-from kernelyard.backends.triton.product_tiles import product_tiling
+from kernelyard.backends.loops.kernel import NO_BUFFER, AttentionGeometry, Geometry, Nest, NestBinding
+from kernelyard.backends.triton.product_tiles import attention_tiling, product_tiling
 from kernelyard.backends.triton.sweeps import scatter_of, sort_of
 from kernelyard.backends.triton.tiling import Mode, Tiling, axes_of, ceil_div, guess, power_above, vector
 
@@ -23,6 +23,9 @@ def choose(nest: Nest, bound: NestBinding) -> Tiling:
     """The tiling for a nest with these numbers."""
     if nest.product and bound.geometry:
         tiling, tiled = product_tiling(nest.product.dtype, bound.geometry), [len(nest.axes) - 1]
+    elif nest.product and nest.product.attending and bound.attention:
+        tiling = attention_tiling(nest.product.dtype, nest.product.attending, bound.attention)
+        tiled = [len(nest.axes) - 1]
     else:
         mode, blocks = (_reducing if "r" in nest.axes else _sequential if "s" in nest.axes else _plain)(nest, bound)
         tiling = Tiling(mode, tuple(blocks), warps=_warps(nest, mode, blocks))
@@ -146,6 +149,19 @@ def _factor_reaches(shape: Geometry) -> Iterator[Size]:
         yield sum(map(guess, terms)) if all(isinstance(term, int) for term in terms) else max(terms, key=_is_dynamic)
 
 
+def _attention_reaches(shape: AttentionGeometry) -> Iterator[Size]:
+    """The same for an attention."""
+    yield from shape[:7]
+    for (offset, *strides), heads, places, features in (
+        (shape.query, shape.heads, shape.queries, shape.features),
+        (shape.key, shape.key_heads, shape.keys, shape.features),
+        (shape.value, shape.key_heads, shape.keys, shape.value_features),
+        (shape.mask, shape.heads, shape.queries, shape.keys),
+    ):
+        terms = [offset, *(n * step for n, step in zip((shape.batch, heads, places, features), strides, strict=True))]
+        yield sum(map(guess, terms)) if all(isinstance(term, int) for term in terms) else max(terms, key=_is_dynamic)
+
+
 def _is_dynamic(size: Size) -> bool:
     return not isinstance(size, int)
 
@@ -154,6 +170,8 @@ def _is_wide(bound: NestBinding) -> bool:
     reaches = [math.prod(bound.sizes)]
     for offset, *strides in bound.placements:
         reaches += [offset, *(size * stride for size, stride in zip(bound.sizes, strides, strict=True))]
+    if bound.attention:
+        reaches += _attention_reaches(bound.attention)
     if shape := bound.geometry:
         reaches += [shape.batch * shape.depth * side for side in (shape.rows, shape.columns)]
         reaches += _factor_reaches(shape)

@@ -15,17 +15,21 @@ from kernelyard.backends.loops.kernel import Nest
 LEAST_DOT = 16
 _GUESS = 1024
 
-Mode: TypeAlias = Literal["whole", "loop", "split", "sequence", "dot", "grouped"]
+Mode: TypeAlias = Literal["whole", "loop", "split", "sequence", "dot", "grouped", "attention"]
 """A program holds all that it reduces (`whole`), or loops over it (`loop`), or over a chunk of it and leaves partial
 results to a later launch (`split`); or it steps along sequential axes (`sequence`), or computes one tile of a
-product (`dot`) or of a convolution with many narrow groups (`grouped`)."""
+product (`dot`), of a convolution with many narrow groups (`grouped`) or of an `attention`."""
+
+DOTS = ("dot", "attention")
 
 
 class Factor(NamedTuple):
     """How a product's operand lies in memory."""
 
     dense: str
-    """The size along which its stride is 1: `rows`, `columns` or `depth`; `panel` if it is in panels; else empty."""
+    """The size along which its stride is 1: `rows`, `columns` or `depth`; `panel` if it is in panels; else empty.
+
+    In an attention it is `places` or `features`, or `row` for a mask that is one dense row for each of the batch."""
     vector: int
 
 
@@ -34,7 +38,8 @@ class Tiling(NamedTuple):
 
     mode: Mode
     blocks: tuple[int, ...]
-    """The tile's length, a power of two, along each axis; for a product, along rows, columns and depth."""
+    """The tile's length, a power of two, along each axis; for a product, along rows, columns and depth; for an
+    attention, along queries, the values' features, keys and the keys' features."""
     wide: bool = False
     """Whether positions need 64 bits."""
     layouts: tuple[int, ...] = ()
@@ -46,7 +51,8 @@ class Tiling(NamedTuple):
     stages: int = 3
     """How many steps of a product's loop are in flight at once."""
     even: bool = False
-    """Whether a product's steps divide its depth, or in a convolution each group's channels."""
+    """Whether a product's steps divide its depth, or in a convolution each group's channels; whether an
+    attention's features fill its tiles."""
     chunks: int = 1
     """How many programs share the depth of each of a product's tiles."""
 
@@ -56,9 +62,11 @@ class Tiling(NamedTuple):
         return max(128 * self.warps // self.blocks[1], 2)
 
     def halved(self, nest: Nest) -> Tiling:
-        """The tiling with its longest side half as long, unless that is as short as it can be."""
+        """The tiling with its longest side, or an attention's step, half as long, if that can be shorter."""
         longest = self.blocks.index(max(self.blocks))
-        if self.blocks[longest] <= (LEAST_DOT if self.mode == "dot" else 2):
+        if self.mode == "attention":  # a head's features must all be in the tile
+            longest = 2 if self.blocks[2] > LEAST_DOT else 0
+        if self.blocks[longest] <= (LEAST_DOT if self.mode in DOTS else 2):
             return self
         blocks = tuple(block >> (axis == longest) for axis, block in enumerate(self.blocks))
         overflows = self.mode == "whole" and nest.axes[longest] != "k"

@@ -20,7 +20,7 @@ from kernelyard.backends.triton import children
 from kernelyard.backends.triton.binary import Binary
 from kernelyard.backends.triton.render import Source
 from kernelyard.backends.triton.targets import Target
-from kernelyard.backends.triton.tiling import to_label
+from kernelyard.backends.triton.tiling import DOTS, to_label
 
 # A fused multiply-add would round differently from NumPy, and libdevice would flush denormals.
 OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
@@ -122,7 +122,7 @@ def _run(requests: Sequence[Request], target: Target, limits: Limits, folder: Pa
 def options_for(source: Source) -> dict[str, Any]:
     """Triton's options. The nests of a kernel share its threads and its pipeline's depth."""
     warps = max((tiling.warps for tiling in source.tilings), default=1)
-    stages = min((tiling.stages for tiling in source.tilings if tiling.mode == "dot"), default=3)
+    stages = min((tiling.stages for tiling in source.tilings if tiling.mode in DOTS), default=3)
     return OPTIONS | {"num_warps": warps, "num_stages": stages}
 
 

@@ -51,5 +51,5 @@ def convolved(g: Writer, x: Value, weights: Value, slides: list[Slide], groups: 
         planes = cut(g, x, {1: Cut(tap * outer.dilation, depth, outer.stride)})
         taps = g.reshape(cut(g, weights, {1: Cut(tap, 1)}), [weights.shape[0], *weights.shape[2:]])
         planes = g.reshape(planes, [x.shape[0] * depth, *x.shape[2:]])
-        parts.append(convolved(g, g.widened(planes), g.widened(taps), inner, groups))
+        parts.append(convolved(g, planes, taps, inner, groups, "float32"))
     return g.cast(g.reshape(g.AddN(*parts), [x.shape[0], depth, *parts[0].shape[1:]]), dtype or x.dtype)

@@ -106,7 +106,8 @@ def _depths(graph: Graph, dimensions: dict[str, int]) -> dict[Tensor, int]:
     """For a product's right operand, and what that is a view or cast of: how many terms each result sums."""
     depths: dict[Tensor, int] = {}
     for op in reversed(list(all_ops(graph))):
-        if op.kind is Kind.PRODUCT and not is_late(op.inputs[1].shape):
+        # An attention scales its own sums.
+        if op.kind is Kind.PRODUCT and op.name != "Attention" and not is_late(op.inputs[1].shape):
             depths[op.inputs[1]] = max(resolve(factors(op, {})[1].depth, dimensions), 1)
         elif op.output in depths and (op.kind is Kind.VIEW or op.name == "Cast"):
             depths[op.inputs[0]] = depths[op.output]

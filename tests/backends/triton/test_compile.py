@@ -82,20 +82,26 @@ def test_an_odd_size_promises_no_alignment(built):
 
 
 @pytest.mark.parametrize(
-    ("target", "instruction"), [("cuda:80", "mma.sync"), ("cuda:100", "tcgen05.mma"), ("hip:gfx942", "v_mfma")]
+    ("target", "in_float16", "in_bfloat16"),
+    [
+        ("cuda:80", r"mma\.sync\S*\.f32\.f16\.f16\.f32", r"mma\.sync\S*\.f32\.bf16\.bf16\.f32"),
+        ("cuda:100", r"tcgen05\.mma\S*kind::f16", r"tcgen05\.mma\S*kind::f16"),
+        ("hip:gfx942", r"v_mfma_f32\S*_f16", r"v_mfma_f32\S*_bf16"),
+    ],
 )
-def test_float16_products_use_tensor_cores_on_other_gpus(target, instruction):
-    product, columns = compiled([KERNELS["product"], KERNELS["columns"]], target)
-    assert instruction in product.assembly
+def test_16_bit_products_use_tensor_cores_on_other_gpus(target, in_float16, in_bfloat16):
+    product, other, columns = compiled([KERNELS[name] for name in ("product", "bfloat16", "columns")], target)
+    assert re.search(in_float16, product.assembly)
+    assert re.search(in_bfloat16, other.assembly)
     assert columns.binary.image
     if target == "cuda:100":
         assembler = subprocess.check_output([triton.knobs.nvidia.ptxas_blackwell.path, "--version"], text=True)
         assert f"release {columns.binary.cuda_release}." in assembler
 
 
-def test_float16_products_use_tensor_cores(built):
-    for name in ("product", "convolution", "bfloat16"):
-        assert "wgmma.mma_async" in built[name].assembly
+def test_16_bit_products_use_tensor_cores_and_sum_in_float32(built):
+    for name, kind in (("product", "f16"), ("convolution", "f16"), ("bfloat16", "bf16")):
+        assert set(re.findall(r"wgmma\.mma_async\S*k16\.(\S+)", built[name].assembly)) == {f"f32.{kind}.{kind}"}
         assert "cp.async" in built[name].assembly
 
 

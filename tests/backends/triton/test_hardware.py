@@ -152,3 +152,53 @@ def test_an_onnx_index_out_of_range_is_an_error(programs, torch, tmp_path):
         (y,) = program(at)
     graph.replay()
     assert y.tolist() == [3, 1]
+
+
+def test_the_profiler_times_launches_and_finds_the_peaks(programs, torch):
+    profile = kernelyard.profile(programs["sum"], [torch.ones(2**26, device="cuda")])
+    assert 0 < sum(it.seconds for it in profile.kernels) <= profile.seconds
+    assert profile.kernels[0].peak_share > 0
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 576, 16384), (1000, 4096, 2048), (77, 1001, 131)])
+def test_16_bit_products_are_summed_in_float32(programs, torch, tmp_path, dtype, rows, depth, columns):
+    def define(g):
+        a, b = g.input(rows, depth, dtype=dtype), g.input(columns, depth, dtype=dtype)
+        return g.MatMul(a, b, transpose_b=True, dtype="float32")
+
+    program = build_all(tmp_path, {"it": sketch(define)}, target="cuda", executor="local")["it"]
+    a, b = (torch.randn(size, depth, device="cuda").to(getattr(torch, dtype)) for size in (rows, columns))
+    torch.testing.assert_close(program(a, b)[0].double(), a.double() @ b.double().T, rtol=1e-4, atol=5e-3)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float16", 4e-3), ("bfloat16", 3e-2)])
+@pytest.mark.parametrize(
+    ("queries", "keys", "features", "hiding"),
+    [
+        (2048, 2048, 64, "causal"),
+        (1000, 1000, 128, "causal"),
+        (333, 777, 80, "mask"),
+        (1, 5000, 128, ""),
+        (300, 300, 256, ""),
+    ],
+)
+def test_attention_agrees_with_pytorch(programs, torch, tmp_path, dtype, tolerance, queries, keys, features, hiding):
+    """At sizes that are too large for the interpreter, where the loads of several steps are in flight."""
+    shapes = [(2, 8, queries, features), *[(2, 2, keys, features)] * 2]
+    given = [torch.randn(shape, device="cuda").to(getattr(torch, dtype)) for shape in shapes]
+    masks = [torch.rand(2, 1, queries, keys, device="cuda") > 0.3] * (hiding == "mask")
+
+    def define(g):
+        inputs = [g.input(*it.shape, dtype=str(it.dtype).removeprefix("torch.")) for it in given + masks]
+        return getattr(g, "nn.Attention")(*inputs, causal=hiding == "causal")
+
+    program = build_all(tmp_path, {"it": sketch(define)}, target="cuda", executor="local")["it"]
+    assert [step.kernel.ops[0] for step in program.lowered.steps] == ["Attention"]
+    wide = [it.double() for it in given]
+    wanted = torch.nn.functional.scaled_dot_product_attention(
+        *wide, *masks, is_causal=hiding == "causal", enable_gqa=True
+    )
+    first, second = (program(*given, *masks)[0] for _ in range(2))
+    torch.testing.assert_close(first.double(), wanted, rtol=tolerance, atol=tolerance)
+    assert torch.equal(first, second)
