@@ -5,6 +5,7 @@ import json
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from kernelyard.backends.ir.dtypes import ITEMSIZE
@@ -14,6 +15,8 @@ from kernelyard.backends.ir.sizes import Dynamic, Size, Symbol, derive, product
 from kernelyard.backends.loops.kernel import NO_BUFFER, Binding, Kernel
 
 _COUNTED_BY_INPUT = (Kind.REDUCTION, Kind.SCAN, Kind.SCATTER, Kind.SORT)
+_IN_BYTES = {"BlockMatMul": "uint8"}
+"""The products that round their floats first."""
 _COPIES = ("Cast", "BitCast", "SegmentPut")
 
 
@@ -42,7 +45,7 @@ def note_for(node: Node, kernel: Kernel, binding: Binding) -> Note:
         list(dict.fromkeys((op.origin and op.origin.node) or op.output.name for op in stated.values())),
         [(x.dtype, x.shape) for x in read],
         [(y.dtype, y.shape) for y in node.outputs],
-        next((nest.product.dtype for nest in kernel.nests if nest.product), "float32"),
+        next((_IN_BYTES.get(it.op, it.dtype) for nest in kernel.nests if (it := nest.product)), "float32"),
         _flops(node.ops, kernel, binding),
         _buffers(kernel, binding),
     )
@@ -82,9 +85,13 @@ def _buffers(kernel: Kernel, binding: Binding) -> list[list[Size]]:
                     size for size, step in zip(bound.sizes, steps, strict=True) if step != "0" or number in gathered
                 ]
                 parts[buffer].append(product(moving))
-    for nest in kernel.nests:
-        for buffer in nest.product.buffers if nest.product else ():
-            parts.pop(buffer, None)
+    for nest, bound in zip(kernel.nests, binding.nests, strict=True):
+        operands, taken = nest.product.buffers if nest.product else (), list[Size]()
+        if it := bound.attention:  # its keys and values may be the start of a long cache
+            keys = it.batch * it.key_heads * it.keys
+            taken = [it.batch * it.heads * it.queries * it.features, keys * it.features, keys * it.value_features]
+        for buffer, size in zip_longest(operands, taken):
+            parts[buffer].append(binding.buffers[buffer].size if size is None else size)
     return [
         [size * ITEMSIZE[x.dtype] for size in (x.size, *(() if x.size in parts[number] else parts[number]))]
         for number, x in enumerate(binding.buffers)

@@ -22,7 +22,7 @@ from kernelyard.orchestrator.runtime.program import Program
 
 _TOLERANCES = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 1e-4, "complex64": 1e-4, "float64": 1e-11}
 _TRIAL_SIZES = (1, 7, 96)
-_DISCONTINUOUS = {"FloorDiv", "Mod", "FloorMod", "Floor", "Round"}
+_DISCONTINUOUS = {"BlockMatMul", "FloorDiv", "Mod", "FloorMod", "Floor", "Round"}
 # The share of elements that may fall on the other side of a comparison, for a last bit's difference.
 _FLIPS = 1e-4
 
