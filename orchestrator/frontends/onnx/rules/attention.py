@@ -51,7 +51,7 @@ def attention(
     left_window_size: int = -1,
     right_window_size: int = -1,
 ) -> Any:
-    """ONNX's function body serves where the scores are capped, returned or in float64, and explains bad input.
+    """ONNX's function body serves where the scores are returned or in float64, and explains bad input.
 
     It serves float16 too, since ONNX's own tests hold that to its rounding at each step.
     """
@@ -65,7 +65,7 @@ def attention(
         and not (cached and lengths is not None)
         and min(left_window_size, right_window_size) >= -1
     )
-    if softcap or g.results > 3 or not usual:
+    if g.results > 3 or not usual:
         return NotImplemented
     if flat:
         query, key, value = _by_head(g, query, q_num_heads), *(_by_head(g, x, kv_num_heads) for x in (key, value))
@@ -89,7 +89,7 @@ def attention(
     elif seen:
         mask = g.Select(reduce(g.LogicalAnd, seen), mask, -math.inf)
 
-    y, _ = g.nn.Attention(query, key, value, mask, causal=causal, scale=scale)
+    y, _ = g.nn.Attention(query, key, value, mask, causal=causal, scale=scale, softcap=softcap)
     if mask is not None and mask.dtype != "bool":  # a row that sees nothing is 0, even if its scores overflowed
         y = g.Select(g.ReduceMax(mask, axis=-1, keep_dims=True) == -math.inf, 0, y)
     if flat:
