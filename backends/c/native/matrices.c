@@ -21,6 +21,8 @@ enum { has_pairs };
 enum {
     FINISHED_TOGETHER = 48, /* rows */
     FEW_COLUMNS = 8,
+    IN_PLACE_ROWS = WIDE == PANEL ? 4 * STRIP : 2 * STRIP,
+    SHALLOW = 16,              /* a depth below which multiplying is the least of the work */
     FEW_MULTIPLES = 32 / SIZE, /* the most rows that are done by multiples */
     LEAST_SPILLED = 65536,     /* elements of a result */
     SMALL_BYTES = 32768,       /* of a right operand that is likely to be cached */
@@ -83,7 +85,7 @@ static const float *panel_at(const matrix_job *job, scratch *own, const block *p
     }
     /* Rows that are far apart, or not aligned, cost each strip more than packed ones do. */
     const int compact = from.step <= PANEL * SIZE && ((uint64_t)from.at | from.step) % sizeof(ky_float32) == 0;
-    if (SIZE == 4 && from.line == SIZE && columns % KY_LANES == 0 && (compact || place->rows <= FEW_ROWS))
+    if (SIZE == 4 && from.line == SIZE && columns % KY_LANES == 0 && (compact || place->rows <= IN_PLACE_ROWS))
         return work->step = shape->right_depth, work->apart = LINE, (const float *)from.at;
     return pack_panel(own->right, from, columns, work->depth), own->right;
 }
@@ -133,8 +135,8 @@ KY_INLINE int is_small(const geometry *shape) {
 
 static void multiply_block(const matrix_job *job, scratch *own, const block *place, const block *following) {
     const geometry *shape = &job->shape;
-    /* One strip reads packed weights in long runs, which the processor prefetches better by itself. */
-    const int looks_ahead = !is_small(shape) && !(shape->panel == LINE && place->rows <= STRIP);
+    /* One row reads packed weights in long runs, which the processor prefetches better by itself. */
+    const int looks_ahead = !is_small(shape) && !(shape->panel == LINE && place->rows == 1);
     int64_t start = 0;
     do {
         const int64_t depth = ky_min(job->slice, shape->depth - start), last = start + depth == shape->depth;
@@ -189,10 +191,15 @@ static void merge_batch(geometry *shape) {
     if (shape->left_outer == shape->rows * shape->left_row) shape->rows *= shape->batch, shape->batch = 1;
 }
 
-/* Adding up a dot product's lanes pays only if it is long enough. */
-static method thin_method(int64_t few, int64_t most, int64_t many, int64_t step, int64_t depth) {
-    if (step == 1) return few <= most && (few * 8 <= depth || (few <= 2 && depth)) ? BY_DOTS : BY_STRIPS;
-    return few <= FEW_MULTIPLES && depth * many * SIZE > SMALL_BYTES && many > PANEL ? BY_MULTIPLES : BY_STRIPS;
+static method thin_method(const matrix_job *job, int64_t few, int64_t many, int64_t step) {
+    const int64_t depth = job->shape.depth;
+    if (!depth) return BY_STRIPS;
+    /* Adding up a dot product's lanes pays only if it is long enough. */
+    if (step == 1) return few <= FEW_ROWS / (1 + has_pairs) && (few * 8 <= depth || few <= 2) ? BY_DOTS : BY_STRIPS;
+    /* Strips are quicker on a small right operand, if they need pack neither. */
+    const int packs = job->flipped || (few <= 2 && (SIZE != 4 || many % KY_LANES));
+    return few <= FEW_MULTIPLES && (packs || (many > PANEL && depth * many * SIZE > SMALL_BYTES)) ? BY_MULTIPLES
+                                                                                                  : BY_STRIPS;
 }
 
 static void choose_method(matrix_job *job) {
@@ -205,10 +212,9 @@ static void choose_method(matrix_job *job) {
 #endif
     if (it->panel) return;
     job->flipped = it->columns < it->rows && it->columns <= FEW_COLUMNS;
-    job->method = job->flipped ? thin_method(it->columns, FEW_COLUMNS, it->rows, it->left_depth, it->depth)
-                               : thin_method(it->rows, has_pairs ? FEW_ROWS / 2 : FEW_ROWS, it->columns,
-                                             it->right_depth, it->depth);
-    job->paired = has_pairs && job->method == BY_STRIPS;
+    job->method = job->flipped ? thin_method(job, it->columns, it->rows, it->left_depth)
+                               : thin_method(job, it->rows, it->columns, it->right_depth);
+    job->paired = has_pairs && job->method == BY_STRIPS && it->depth >= SHALLOW;
 }
 
 /* The size of each of the fewest equal parts, of at most `most`, that cover a length in whole units. */
@@ -253,7 +259,8 @@ int ROUTINE(const ky_call *call, const ky_services *services) {
     if (shape->panel) shape->right_column = shape->depth, shape->right_depth = shape->panel;
     merge_batch(shape);
     choose_method(&job);
-    job.spills = call->nest->rank == 2 && shape->batch * shape->rows * shape->columns >= LEAST_SPILLED;
+    job.spills = call->nest->rank == 2 && shape->depth >= SHALLOW &&
+                 shape->batch * shape->rows * shape->columns >= LEAST_SPILLED;
     job.slice = part_size(shape->depth, job.method == BY_DOTS ? DOT_SLICE : job.paired ? 2 * SLICE : SLICE, 2 * LINE);
     const int64_t few = ky_min(shape->rows, shape->columns), many = ky_max(shape->rows, shape->columns);
     const double cycles = (double)shape->batch * (few + 8) * many * (shape->depth + call->nest->cost) / KY_LANES;
