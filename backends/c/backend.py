@@ -29,7 +29,7 @@ from kernelyard.backends.c.load import NativeLinker
 from kernelyard.backends.c.toolchain import COMMON_FLAGS, Recorded, Toolchain, error_line, is_plain_gcc
 from kernelyard.backends.costs import COSTS
 from kernelyard.backends.generators import source_digest
-from kernelyard.backends.loops.kernel import Binding, Kernel
+from kernelyard.backends.loops.kernel import Binding, Kernel, combiner
 from kernelyard.backends.plan.frame import Frame
 
 if TYPE_CHECKING:
@@ -114,8 +114,10 @@ class CBackend:
     def estimate(self, unit: Unit) -> float:
         if isinstance(unit, Library):
             return RECIPES[unit].seconds
-        plain = sum(0.002 + 0.0002 * len(nest.values) + 0.004 * ("r" in nest.axes) for nest in unit.nests)
-        return plain + 0.0004 * sum(min(COSTS.get(op, 0), 60) for op in unit.ops)
+        values = [value for nest in unit.nests for value in nest.values]
+        plain = 0.001 * len(unit.nests) + sum(0.0002 + 0.00015 * min(COSTS.get(it.op, 0), 60) for it in values)
+        # A reduction takes two functions, and a vector of 64-bit elements goes through memory.
+        return plain + sum(0.008 * bool(combiner(it.op)) + 0.001 * it.dtype.endswith("64") for it in values)
 
     def compile(self, units: Sequence[Unit], limits: Limits) -> list[Outcome]:
         outcomes: dict[str, Outcome] = {}

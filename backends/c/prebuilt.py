@@ -17,7 +17,7 @@ from kernelyard.backends.c.toolchain import COMMON_FLAGS, NATIVE, Toolchain
 
 FOLDER = NATIVE / "prebuilt"
 
-_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
+_INCLUDE = re.compile(rb'#\s*include\s*"([^"]+)"')
 _GLIBC = re.compile(rb"\0GLIBC_(\d+)\.(\d+)")
 
 

@@ -8,7 +8,7 @@ import shlex
 import shutil
 import struct
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import field, replace
 from pathlib import Path
@@ -63,6 +63,9 @@ _WORD = pattern(r'"((?:[^"\\]|\\.)*)"|(\S+)')
 _SEARCHES = pattern(r"-(?:[IL]|[\w+-]*isystem|idirafter|iquote|rpath(?:-link)?)")
 _INCIDENTAL = pattern(r"-[IL].+|-f[\w-]+-(?:dir|prefix-map)=.*|-frandom-seed=.*|.*/.*\.(?:o|s|res)")
 _FOLDER = pattern(r"(?:^|(?<==))/.*/")
+
+_plain_gccs: dict[tuple[str, bytes], str] = {}
+"""The identities that a program's own bytes decide. Each job checks its compiler, and these need no asking."""
 
 
 @dataclass(frozen=True)
@@ -136,6 +139,9 @@ class Toolchain:
         if not shutil.which(self.command[0]):
             raise SetupError(f"there is no C compiler {self.command[0]!r}; {self._advice}")
         try:
+            before = _digests(self._contents())
+            if known := _plain_gccs.get((self.machine, before)):
+                return known
             version, commands = self._ask("--version", then=_PROBE)
             machine = found[1] if (found := _TARGET.search(commands)) else self._ask("-dumpmachine")[0]
             parts = list(self._contents())
@@ -146,9 +152,12 @@ class Toolchain:
         # gcc starts with whatever name it was called by.
         version = re.sub(r"^\S*cc\S* (?=\()", "gcc ", _line(_VERSION, version))
         answers = f"{version} for {_line(_MACHINE, machine)}"
-        if len(parts) > 1 or not is_plain_gcc(parts[0], answers):
-            parts += _significant_words(commands)
-        return f"{answers}, {xxhash.xxh3_64_hexdigest(b''.join(map(xxhash.xxh3_128_digest, parts)))}"
+        is_plain = len(parts) == 1 and is_plain_gcc(parts[0], answers)
+        digests = _digests(parts if is_plain else [*parts, *_significant_words(commands)])
+        identity = f"{answers}, {xxhash.xxh3_64_hexdigest(digests)}"
+        if is_plain and digests == before:
+            _plain_gccs[self.machine, digests] = identity
+        return identity
 
     def is_one_binary(self) -> bool:
         """Whether it has no arguments and is no script, either of which may add flags."""
@@ -235,6 +244,10 @@ def is_plain_gcc(program: bytes | mmap.mmap, answers: str) -> bool:
     """Whether a program holds its own version and target, as gcc does. It takes no flags from its environment."""
     name, *words = answers.replace(" for ", " ").split()
     return name == "gcc" and program[:4] == b"\x7fELF" and all(program.find(word.encode()) >= 0 for word in words)
+
+
+def _digests(parts: Iterable[bytes]) -> bytes:
+    return b"".join(map(xxhash.xxh3_128_digest, parts))
 
 
 def _line(pattern: re.Pattern[str], answer: str) -> str:

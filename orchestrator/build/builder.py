@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
@@ -30,6 +30,8 @@ from kernelyard.orchestrator.telemetry.summary import FileError, Summary
 
 if TYPE_CHECKING:
     from kernelyard.backends.plan import assemble, packing
+    from kernelyard.backends.plan.assemble import Step
+    from kernelyard.cache.entry import Entry
     from kernelyard.orchestrator.build import compiler as compiling
     from kernelyard.orchestrator.build import loop
     from kernelyard.orchestrator.build import prepared as preparation
@@ -102,6 +104,7 @@ class Builder:
         self._compiler: Compiler | None = None
         self._preparer: Preparer | None = None
         self._stored: dict[Input, Prepared] = {}
+        self._ahead: dict[Input, tuple[Sequence[Step], tuple[Plan, Entry | None]]] = {}
 
     def build(self, given: Iterable[object], recorder: BuildRecorder) -> BuildResult:
         """A program or an error for each input, with a folder's files in its place."""
@@ -128,7 +131,7 @@ class Builder:
         options = self._options
         if not (preparer := self._preparer):
             self._compiler = workers.enter_context(compiling.Compiler(self._cache, options))
-            self._compiler.meanwhile = partial(self._store_workers_plans, plans)
+            self._compiler.meanwhile = partial(self._plan_ahead, plans)
             preparer = self._preparer = preparing.Preparer(options, self._cache, self._compiler, self._snapshots)
         compiler = None if options.fail_on_miss or options.toolchain else self._compiler
         loop.build_kernels(inputs, preparer, self._cache, compiler)
@@ -177,15 +180,37 @@ class Builder:
         made, entries = dict[Input, Plan | Callable[[], Plan]](), {}
         for key, it in planned.items():
             if it.lowered and it.companions is not None:
-                most = plans.most_packed(key, it.info)
-                plan = partial(_assembled, it.lowered(), self._cache.family, self._cache.backend, most)
                 if plans.takes(key, it.info):
-                    made[key], entries[key] = plans.entry(key, plan(), it.info, it.companions)
+                    made[key], entries[key] = self._with_entry(plans, key, it.lowered(), it.info, it.companions)
                 else:
+                    plan = self._assembler(it.lowered(), plans.most_packed(key, it.info))
                     made[key] = partial(lambda strided: packing.with_dense_constants(strided()), plan)
         if entries:
             plans.store(entries)
         return made
+
+    def _assembler(self, lowered: Lowered, most: int) -> Callable[[], Plan]:
+        return partial(_assembled, lowered, self._cache.family, self._cache.backend, most)
+
+    def _with_entry(
+        self, plans: PlanCache, it: Input, lowered: Lowered, info: PlanInfo, companions: Sequence[Path]
+    ) -> tuple[Plan, Entry | None]:
+        """The plan of some steps, and its entry for the cache. They are made only once."""
+        if it not in self._ahead or self._ahead[it][0] is not lowered.steps:
+            plan = self._assembler(lowered, plans.most_packed(it, info))()
+            self._ahead[it] = lowered.steps, plans.entry(it, plan, info, companions)
+        return self._ahead[it][1]
+
+    def _plan_ahead(self, plans: PlanCache) -> None:
+        """While compilers run, make the plans that will stand unless a kernel fails."""
+        self._store_workers_plans(plans)
+        for it, graph in self._preparer.graphs.items() if self._preparer else ():
+            if it not in self._ahead and not graph.error and (source := graph.source).graph:
+                # A fault comes up again when the plan is needed.
+                with collector_paused(), suppress(Exception):
+                    info = preparation.summarise(graph).info
+                    if plans.takes(it, info) and not self._cache.failures(info.kernels):
+                        self._with_entry(plans, it, Lowered(source.graph, graph.steps), info, source.companions)
 
     def _store_workers_plans(self, plans: PlanCache) -> None:
         """It need not wait for their kernels, since a plan is served only while those are cached."""

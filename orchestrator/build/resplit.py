@@ -64,7 +64,7 @@ def resplit(graph: LoweredGraph, failures: Mapping[str, Failure]) -> LoweredGrap
 def foresee(
     steps: Iterable[Step], misses: Collection[str], backend: Backend, limits: Limits
 ) -> tuple[dict[Unit, Split], list[Step]]:
-    """The backend's requests for some of the misses that it will not compile, and their pieces."""
+    """The backend's requests for some of the misses that it will not compile, and the pieces that those end in."""
     requests: dict[Unit, Split] = {}
     pieces: list[Step] = []
     missed = {step.kernel.name: step for step in steps if step.kernel.name in misses and len(step.node.ops) > 1}
@@ -77,7 +77,10 @@ def foresee(
             if isinstance(asked, Split):
                 pieces += [step_for(node, backend) for node in split(step.node, step.binding.origins, asked)]
                 requests[step.kernel] = asked
-    return requests, pieces
+    if not pieces:
+        return requests, pieces
+    further, smaller = foresee(pieces, {it.kernel.name for it in pieces}, backend, limits)
+    return requests | further, [it for it in pieces if it.kernel not in further] + smaller
 
 
 def step_for(node: Node, backend: Backend) -> Step:

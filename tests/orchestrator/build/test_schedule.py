@@ -2,13 +2,18 @@
 
 from dataclasses import replace
 from functools import reduce
+from types import SimpleNamespace
 
-from compilers import Workshop, numbered
+from compilers import AWAIT_GO, Workshop, numbered
 from graphs import graph_of
 
 from kernelyard.backends.api import find_backend
+from kernelyard.backends.base.process import Limits
 from kernelyard.backends.loops.lower import lower
+from kernelyard.backends.plan import assemble
+from kernelyard.orchestrator.build import builder
 from kernelyard.orchestrator.build.compile_job import batches, longest_first
+from kernelyard.orchestrator.build.resplit import foresee, step_for
 from kernelyard.orchestrator.executors.ray_claims import ClaimTable
 from kernelyard.orchestrator.executors.ray_executor import TaskQueue
 
@@ -52,6 +57,27 @@ def test_the_pieces_of_a_split_that_the_backend_asks_for_share_the_first_rounds_
     assert [len(run) for run in shop.runs()] == [cold.unique]
     assert f"0 cached, {cold.unique - 3} to compile" in caplog.messages[-1]
     assert shop.build(paths, direct=False, fail_on_miss=True).hits == cold.unique
+
+
+def test_a_split_of_a_piece_is_foreseen_too() -> None:
+    backend, graph = find_backend("cpu"), graph_of(lambda g: reduce(g.Add, [g.input(37) for _ in range(600)]))
+    step = step_for(graph.nodes[0], backend)
+    requests, pieces = foresee([step], {step.kernel.name}, backend, Limits(60, 2**32))
+    assert len(requests) > 1
+    assert all(backend.source(it.kernel) for it in pieces)
+
+
+def test_a_plan_is_made_while_its_kernels_compile_and_only_once(shop: Workshop, monkeypatch) -> None:
+    made, real = [], assemble.assemble
+
+    def make(*arguments):
+        shop.go()
+        made.append(arguments)
+        return real(*arguments)
+
+    monkeypatch.setattr(builder, "assemble", SimpleNamespace(assemble=make))
+    shop.hook(AWAIT_GO)
+    assert (shop.build(shop.many([0]), executor="local", timeout=30).compiled, len(made)) == (1, 1)
 
 
 def test_no_more_than_a_window_is_under_way() -> None:
