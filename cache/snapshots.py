@@ -52,12 +52,14 @@ class Snapshots:
         self._taken: dict[Path, Snapshot] = {}
         self._digests: dict[Path, str] = {}
         self._checks: dict[str, _Check] = {}
+        self._taker: Thread | None = None
         self._shared_bytes = 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self._settle()
         self._taken.clear()
         self._digests.clear()
         self._checks.clear()
@@ -67,6 +69,25 @@ class Snapshots:
 
     def take(self, path: Path) -> Snapshot:
         """Raises `OSError` unless it is a plain file that holds still while it is read."""
+        self._settle()
+        return self._take(path)
+
+    def take_soon(self, path: Path) -> None:
+        """Start to copy a large file whose digest was asked for, beside whatever the build does meanwhile."""
+
+        def take() -> None:
+            with suppress(OSError, MemoryError):  # `take` will meet it again
+                self._take(path)
+
+        if path in self._digests and path not in self._taken and not self._taker:
+            self._taker = Thread(target=take, daemon=True)
+            self._taker.start()
+
+    def _settle(self) -> None:
+        if self._taker:
+            self._taker.join()
+
+    def _take(self, path: Path) -> Snapshot:
         if path not in self._taken:
             with _holding_still(path) as (file, size):
                 snapshot = self._shared(path, file, size) or _private(file, size)
@@ -77,6 +98,7 @@ class Snapshots:
 
     def digest(self, path: Path) -> str:
         """That of what `take` gives, or would give. A large file is neither copied nor held for it."""
+        self._settle()
         if path not in self._taken and path not in self._digests and self._config:
             with _holding_still(path) as (file, size):
                 found = self._digest(file, size, self._config) if size >= _LEAST_SHARED else None
@@ -268,7 +290,10 @@ def _stored(file: FileIO, copy: Path) -> Snapshot | None:
         # Otherwise a link of that name would be followed.
         copy.unlink(missing_ok=True)
         with drafting(copy, mode=0o400, sync=False) as draft, draft.open("wb") as target:
-            target.writelines(_chunks(file))
+            # In one call, since a thread that took turns at the interpreter would mostly wait.
+            copied, size = 0, os.fstat(file.fileno()).st_size
+            while copied < size and (count := os.sendfile(target.fileno(), file.fileno(), copied, size - copied)):
+                copied += count
     return _mapped(copy)
 
 

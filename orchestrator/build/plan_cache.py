@@ -122,6 +122,9 @@ class PlanCache:
                 names |= needed
                 found[it] = CachedPlan(path, info, partial(decode_plan, path, entry, files))
         self._cache.look_up(names)
+        for it, (path, _) in self._files.items():
+            if it.data is None and it not in found:
+                self._snapshots.take_soon(path)
         return found
 
     def takes(self, it: Input, info: PlanInfo) -> bool:

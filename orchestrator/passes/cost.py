@@ -91,11 +91,11 @@ class Estimates:
     def of(self, node: Node) -> Estimate:
         if not node.outputs:
             return Estimate(0, 0, 0)
-        if (known := self._known.get(key := self._structure(node))) is None:
+        if (known := self._known.get(key := self.structure(node))) is None:
             known = self._known[key] = estimate(node, self.machine)
         return known
 
-    def _structure(self, node: Node) -> Hashable:
+    def structure(self, node: Node) -> Hashable:
         """Each op's signature, and each tensor as the place where it first comes up."""
         signatures, tensors = zip(*map(self._rows.__getitem__, node.ops), strict=True)
         first: dict[Tensor, int] = {}

@@ -5,7 +5,7 @@ other is tried with each consumer that could compute it on the way, by lowering 
 size, and each op brings a bounded number of trials, so the time is linear in the graph.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from kernelyard.backends.base.lazy import dataclass
@@ -65,12 +65,19 @@ def split_nodes(
 ) -> Iterator[Node]:
     """A node's kernels depend on no other node, so any worker can find them."""
     estimates = Estimates(machine)
+    # The sections of a long graph are often alike, since its layers are.
+    known: dict[Hashable, list[Group]] = {}
     for node in nodes:
         if node in whole:
             yield node
             continue
-        grouping = _Search(Grouping(_atoms(node), node.outputs), estimates, Rules()).run(assigned)
-        groups = [(f"{node.name}_{n}", _own_ops(grouping, it), node.device) for n, it in enumerate(grouping.groups())]
+        atoms = _atoms(node)
+        ops = tuple([op for atom in atoms for op in atom.ops])
+        written = [x in assigned for op in ops for x in (*op.inputs, op.output)] if assigned else []
+        key = ops and estimates.structure(replace(node, ops=ops)), tuple([len(it.ops) for it in atoms]), tuple(written)
+        if (found := known.get(key)) is None:
+            found = known[key] = _Search(Grouping(atoms, node.outputs), estimates, Rules()).run(assigned).groups()
+        groups = [(f"{node.name}_{n}", _own_ops(atoms, it), node.device) for n, it in enumerate(found)]
         yield from placed_nodes(groups, node.outputs)
 
 
@@ -83,14 +90,15 @@ def _atoms(node: Node) -> list[Atom]:
     return [Atom(ops, len(ops)) for op in node.ops if (ops := links.get(op, (op,)))[-1] is op]
 
 
-def _own_ops(grouping: Grouping, group: Group) -> list[Op]:
+def _own_ops(atoms: Sequence[Atom], group: Group) -> list[Op]:
     """A group's ops, with a tensor of its own for each that it repeats."""
+    stated = [op for number in sorted(group.atoms | group.borrowed) for op in atoms[number].ops]
     if not group.borrowed:
-        return grouping.ops(group)
-    repeated = {op for number in group.borrowed for op in grouping.atoms[number].ops}
+        return stated
+    repeated = {op for number in group.borrowed for op in atoms[number].ops}
     copies: dict[Tensor, Tensor] = {}
     ops = []
-    for op in grouping.ops(group):
+    for op in stated:
         inputs = tuple([copies.get(x, x) for x in op.inputs])
         if op in repeated:
             ops.append(apply(op.name, inputs, op.output.name, op.origin, **op.attributes))

@@ -178,3 +178,33 @@ def test_large_files_of_one_size_each_get_their_own_bytes(tmp_path):
         path = filled(tmp_path / "weights", value, 8 * MIB)
         assert (take(path, tmp_path / "cache") == value).all()
     assert len(copies(tmp_path / "cache")) == 2
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_copy_that_is_started_early_holds_the_bytes_that_were_hashed(tmp_path, changed):
+    (path := tmp_path / "file").write_bytes(b"a" * MIB)
+    with Snapshots(Options(cache_dir=tmp_path / "cache").disk) as taken:
+        digest = taken.digest(path)
+        path.write_bytes((b"b" if changed else b"a") * MIB)
+        taken.take_soon(path)
+        if changed:
+            with pytest.raises(OSError, match="being written"):
+                taken.take(path)
+        else:
+            assert (taken.take(path).digest, taken.take(path).data.tobytes()) == (digest, b"a" * MIB)
+
+
+def test_a_guessed_file_is_served_only_under_its_own_digest_and_if_it_is_whole(tmp_path):
+    config, packed = Options(cache_dir=tmp_path / "cache").disk, b"p" * (9 * MIB)
+    (path := tmp_path / "file").write_bytes(b"m" * (9 * MIB))
+    with Snapshots(config) as taken:
+        name = taken.keep([packed], []).digest
+    with Snapshots(config) as taken:
+        assert taken.kept(taken.digest(path)) is None
+        assert taken.kept(name).data.tobytes() == packed
+    (copy := tmp_path / "cache" / WEIGHTS / name).unlink()
+    copy.write_bytes(packed[:-1] + b"!")
+    copy.chmod(0o400)
+    with Snapshots(config) as taken:
+        taken.digest(path)
+        assert taken.kept(name) is None
