@@ -36,15 +36,19 @@ static int map(const ky_call *call) {
     map_job job;
     job.call = call, job.tiles.rank = 0, job.tiles.count = 1, job.staging = 0;
     job.layer_axis = column_axis - 1 - (column_axis > 0 && row_axis == column_axis - 1);
-    const ky_pass *pass = call->nest->passes;
-    for (int k = 0; job.layer_axis != KY_NO_AXIS && k < pass->count; k++)
-        job.layer_steps[k] = ky_strides(call, &pass->operands[k])[job.layer_axis] * pass->operands[k].size;
+    layer_steps(call, call->nest->passes, job.layer_axis, job.layer_steps);
     for (int axis = 0; axis <= column_axis; axis++)
         cover(&job.tiles, call, axis,
               axis == column_axis      ? width
               : axis == row_axis       ? height
               : axis == job.layer_axis ? KY_TILE / (width * height)
                                        : 1);
+    if (job.layer_axis != KY_NO_AXIS && job.tiles.steps[job.layer_axis] > 1)
+        share_evenly(&job.tiles, call, job.layer_axis, 1);
+    else if (height > 1)
+        share_evenly(&job.tiles, call, row_axis, call->staging ? 16 : 1);
+    else
+        share_evenly(&job.tiles, call, column_axis, 16);
     if (call->staging && !(job.staging = workspace(call->threads * call->staging))) return 0;
     if (job.tiles.count) parallel(map_tiles, &job, job.tiles.count, cycles_of(call), call->threads);
     return 1;
