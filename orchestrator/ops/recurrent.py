@@ -64,18 +64,18 @@ def _gates(g: Writer, x: Value, count: int, hidden: Any) -> list[Any]:
 
 
 def _stepped(
-    g: Writer, cell: Callable[..., Sequence[Any]], inputs: Value, state: Values, lengths: Value | None, reverse: bool
+    g: Writer, cell: Callable[..., Sequence[Any]], inputs: Values, state: Values, lengths: Value | None, reverse: bool
 ) -> tuple[Value, ...]:
     """Every step's output, and the last state. Past its length a sequence keeps its state, and gives zeros."""
 
     def step(old: Values, rows: Values) -> tuple[Values, Values]:
-        new = cell(rows[0], *old)
+        new = cell(*rows[: len(inputs)], *old)
         if lengths is None:
             return new, new[:1]
-        return [g.Select(rows[1], *pair) for pair in zip(new, old, strict=True)], [g.Select(rows[1], new[0], 0)]
+        return [g.Select(rows[-1], *pair) for pair in zip(new, old, strict=True)], [g.Select(rows[-1], new[0], 0)]
 
-    steps, batch, _ = inputs.shape
-    xs = [inputs]
+    steps, batch, _ = inputs[0].shape
+    xs = list(inputs)
     if lengths is not None:
         xs.append(g.on_axis(g.count(steps), 0, 3) < g.reshape(g.cast(lengths, "int64"), [batch, 1]))
     last, [outputs] = scan(g, step, state, xs, reverse)
@@ -102,7 +102,7 @@ def rnn(
     def cell(given: Value, h: Value) -> list[Any]:
         return [f(given + _linear(g, h, recurrence))]
 
-    return _stepped(g, cell, _linear(g, x, weights) + bias, [h], lengths, reverse)
+    return _stepped(g, cell, [_linear(g, x, weights) + bias], [h], lengths, reverse)
 
 
 @composite("nn.GRU", level=PRODUCT)
@@ -127,8 +127,7 @@ def gru(
     first, last = (cut(g, recurrence, {0: it}) for it in (Cut(0, hidden * 2), Cut(hidden * 2, hidden)))
     given = _linear(g, x, weights) + bias
 
-    def cell(given: Value, h: Value) -> list[Any]:
-        update, reset, new = _gates(g, given, 3, hidden)
+    def cell(update: Value, reset: Value, new: Value, h: Value) -> list[Any]:
         if linear_before_reset:
             own = _gates(g, _linear(g, h, recurrence) + recurrence_bias, 3, hidden)
             new = new + f(reset + own[1]) * own[2]
@@ -138,7 +137,9 @@ def gru(
         kept = f(update + own[0])
         return [(1 - kept) * squash(new) + kept * h]
 
-    return _stepped(g, cell, given if linear_before_reset else given + recurrence_bias, [h], lengths, reverse)
+    # The gates are cut once: a cut of a step, which is a cut itself, would take a kernel at every step.
+    gates = _gates(g, given if linear_before_reset else given + recurrence_bias, 3, hidden)
+    return _stepped(g, cell, gates, [h], lengths, reverse)
 
 
 @composite("nn.LSTM", level=PRODUCT)
@@ -196,4 +197,4 @@ def lstm_steps(
         c = (1 - taken if coupled else gate(2, c)) * c + taken * squash(gates[3])
         return [gate(1, c) * emit(c), c]
 
-    return _stepped(g, cell, inputs, state, lengths, reverse)
+    return _stepped(g, cell, [inputs], state, lengths, reverse)

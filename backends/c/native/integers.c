@@ -240,8 +240,9 @@ static int multiply(integer_job *job) {
     const int64_t widest = WIDE * ky_max(1, ky_min(4, CACHED_WEIGHTS / WIDE / depth));
     job->width = ky_round_up(ky_ceil_div(size->columns, ky_ceil_div(size->columns, widest)), PANEL);
     job->across = ky_ceil_div(size->columns, job->width);
-    const double cycles =
-        (double)size->groups * (size->rows + 8) * size->columns * (depth / 4 + job->call->nest->cost) / KY_LANES;
+    const double lines = (double)size->groups * size->columns;
+    const int64_t passes = size->rows + ky_reading_rows(lines * depth);
+    const double cycles = lines * passes * (depth / 4 + job->call->nest->cost) / KY_LANES;
     const int64_t most = ky_min(MOST_ROWS, ky_max(4, MOST_LEFT_BYTES / depth / STRIP_ROWS) * STRIP_ROWS);
     const int64_t down = blocks_down(size->rows, most, size->groups * job->across, job->call->threads);
     job->height = ky_round_up(ky_ceil_div(size->rows, down), STRIP_ROWS);

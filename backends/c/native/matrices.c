@@ -263,7 +263,9 @@ int ROUTINE(const ky_call *call, const ky_services *services) {
                  shape->batch * shape->rows * shape->columns >= LEAST_SPILLED;
     job.slice = part_size(shape->depth, job.method == BY_DOTS ? DOT_SLICE : job.paired ? 2 * SLICE : SLICE, 2 * LINE);
     const int64_t few = ky_min(shape->rows, shape->columns), many = ky_max(shape->rows, shape->columns);
-    const double cycles = (double)shape->batch * (few + 8) * many * (shape->depth + call->nest->cost) / KY_LANES;
+    const double lines = (double)shape->batch * many;
+    const int64_t passes = few + ky_reading_rows(lines * shape->depth * SIZE);
+    const double cycles = lines * passes * (shape->depth + call->nest->cost) / KY_LANES;
     choose_blocks(&job, ky_threads_for(call->threads, cycles, call->threads));
     const int64_t blocks = shape->batch * job.down * job.across;
     const int threads = ky_threads_for(blocks, cycles, call->threads);

@@ -5,7 +5,7 @@
 enum {
     KY_TILE = 8192, /* the most points in a tile */
     KY_MAX_THREADS = 256,
-    KY_THREAD_CYCLES = 6000, /* the least work that pays for another thread */
+    KY_THREAD_CYCLES = 9000, /* the least work that pays for another thread, and for moving its data between cores */
 };
 
 typedef struct ky_call ky_call;
@@ -47,6 +47,10 @@ KY_INLINE int64_t ky_min(int64_t a, int64_t b) { return a < b ? a : b; }
 KY_INLINE int64_t ky_max(int64_t a, int64_t b) { return a > b ? a : b; }
 KY_INLINE int64_t ky_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 KY_INLINE int64_t ky_round_up(int64_t a, int64_t b) { return ky_ceil_div(a, b) * b; }
+
+/* What reading a product's weights costs, as so many more rows. Small ones stay in a core's cache, as from one step of
+ * a recurrent layer to the next. */
+KY_INLINE int ky_reading_rows(double bytes) { return bytes > 1 << 19 ? 8 : 0; }
 
 /* How many of `threads` a task of `count` parts is worth. */
 KY_INLINE int ky_threads_for(int64_t count, double cycles, int threads) {
