@@ -66,7 +66,7 @@ static int is_narrow(const ky_call *call) {
         repeats += close || strides[last - 1] != 1;
         quarters += !strides[first] ? 0 : close && is_picked(operand) ? 1 : 4;
     }
-    if (quarters && !repeats && call->sizes[last - 1] >= KY_LANES && KY_WIDEST_PERMUTED) return 0;
+    if (quarters && !repeats && call->sizes[last - 1] >= 4 * KY_LANES && KY_WIDEST_PERMUTED) return 0;
     return quarters * call->sizes[last] / 4 < call->nest->cost * KY_LANES / 16 + ROW_CYCLES;
 }
 

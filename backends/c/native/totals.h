@@ -14,11 +14,13 @@ typedef double ky_half_float64 __attribute__((vector_size(4 * KY_LANES)));
 #define KY_TO_EIGHT_LANES(name) "vextractf64x4 $1, %0, %t1\n" name " %t1, %t0, %t0\n"
 #define KY_LOWER_HALF "vcvtps2pd %t1, %0"
 #define KY_UPPER_HALF "vextractf64x4 $1, %1, %t0\n vcvtps2pd %t0, %0"
+#define KY_JOIN_HALVES "vcvtpd2ps %2, %t0\n vcvtpd2ps %3, %t1\n vinsertf64x4 $1, %t1, %0, %0"
 #define ky_has_nan(v) __builtin_ia32_cmpps512_mask(v, v, 3, 0xffff, 4)
 #else
 #define KY_TO_EIGHT_LANES(name)
 #define KY_LOWER_HALF "vcvtps2pd %x1, %0"
 #define KY_UPPER_HALF "vextractf128 $1, %1, %x0\n vcvtps2pd %x0, %0"
+#define KY_JOIN_HALVES "vcvtpd2ps %2, %x0\n vcvtpd2ps %3, %x1\n vinsertf128 $1, %x1, %0, %0"
 #define ky_has_nan(v) __builtin_ia32_movmskps256((ky_float32)(v != v))
 #endif
 #define KY_ACROSS(name, expression, v)                                                        \
@@ -72,15 +74,22 @@ KY_INLINE void ky_fold_min(char *at, ky_float32 v) {
     *(float *)at = __builtin_expect(ky_has_nan(v), 0) ? __builtin_nanf("") : least < old ? least : old;
 }
 
+#if defined __AVX2__
+/* Joined in a register: a load would have to wait for the stores of two halves. */
+KY_INLINE ky_float32 ky_from_wide(ky_half_float64 lower, ky_half_float64 upper) {
+    ky_float32 whole, half;
+    __asm__(KY_JOIN_HALVES : "=&x"(whole), "=x"(half) : "x"(lower), "x"(upper));
+    return whole;
+}
+#else
+KY_INLINE ky_float32 ky_from_wide(ky_half_float64 lower, ky_half_float64 upper) {
+    return (ky_float32){lower[0], lower[1], upper[0], upper[1]};
+}
+#endif
+
 /* Out of line, so that it is compiled once for all the kernels of a file. */
 static __attribute__((noinline, unused)) ky_float32 ky_sum_of_parts(const char *at, int64_t parts, int64_t apart) {
-    typedef float half __attribute__((vector_size(2 * KY_LANES)));
-    union {
-        half halves[2];
-        ky_float32 whole;
-    } sum;
     ky_half_float64 lower = ((ky_half_float64 *)at)[0], upper = ((ky_half_float64 *)at)[1];
     while (--parts) at += apart, lower += ((ky_half_float64 *)at)[0], upper += ((ky_half_float64 *)at)[1];
-    sum.halves[0] = ky_convert(lower, half), sum.halves[1] = ky_convert(upper, half);
-    return sum.whole;
+    return ky_from_wide(lower, upper);
 }

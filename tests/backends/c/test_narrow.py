@@ -63,7 +63,8 @@ def programs(build_graphs, cpu_target):
     graphs["total"] = lambda g: g.ReduceSum(g.Mul(g.input("a", "b", "c"), g.input("a", "b", 1)))
     graphs["total_of_pairs"] = lambda g: g.ReduceMax(g.Add(g.input("a", 1), g.input("b")))
     graphs["layers"] = lambda g: g.ReduceSum(g.Mul(g.input(*"abcde"), g.input("b", 1, "d", 1)), axis=[1, 2, 3])
-    graphs["softmax"] = lambda g: g.Softmax(g.input("a", "b"))
+    graphs["centred"] = lambda g: g.Sub(x := g.input("a", "b"), g.ReduceSum(x, axis=1, keep_dims=True))
+    graphs["negated"] = lambda g: g.Neg(g.Add(g.input("a", "b", "c"), g.input("b", 1)))
     sort = {"op": "math.Sort", "inputs": ["x"], "output": ["values", "places"], "descending": True, "count": 9}
     rows = {"name": "x", "dtype": "float32", "shape": ["a", "b"]}
     graphs["greatest"] = {"inputs": [rows], "outputs": ["places"], "ops": [sort]}
@@ -114,8 +115,11 @@ def test_small_tiles_are_reduced_in_layers(programs, shape):
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 7, 13, 50])
 def test_a_few_long_rows_are_shared_among_threads(programs, rows):
-    x = _numbers([rows, 1500])
-    assert_allclose(programs["softmax"](x)[0], _softmax(x), rtol=1e-6)
+    x = _numbers([rows, 3500])
+    assert_array_equal(programs["centred"](x)[0], x - x.sum(1, keepdims=True))
+    for shape in [(1, 1, 9001 * rows), (1, rows, 3500), (9 * rows, 11, 37)]:
+        x, bias = _numbers(shape), _numbers([shape[1], 1])
+        assert_array_equal(programs["negated"](x, bias)[0], -(x + bias))
 
 
 @pytest.mark.parametrize("order", ["random", "rising", "falling", "equal"])
