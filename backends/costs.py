@@ -34,6 +34,8 @@ class Machine:
     """Whether a chain of convolutions can gain by running a strip of rows at a time, within a core's cache."""
     integer_products: bool = False
     """Whether the target has the primitives `IntegerConv`, `IntegerMatMul` and `BlockMatMul`."""
+    filter_gradients: bool = False
+    """Whether the target has the primitive `FilterGradient`."""
     widest_attention: float = 0
     """The most features in a head of an attention that the target takes whole. Dynamic features count as infinite."""
 

@@ -21,6 +21,7 @@ CPU = Machine(
     block_points=8192,
     strips=True,
     integer_products=True,
+    filter_gradients=True,
     widest_attention=math.inf,
 )
 

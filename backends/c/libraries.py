@@ -32,6 +32,9 @@ def _matrices(dtype: str) -> dict[Library, Recipe]:
 # A nest goes to the first row that runs it.
 RECIPES = {
     Library("ky_convolutions"): Recipe(("convolutions.c",), 1.5, lambda it: it.product and it.product.op == "Conv2D"),
+    Library("ky_filter_gradients"): Recipe(
+        ("filter_gradients.c",), 0.7, lambda it: it.product and it.product.op == "FilterGradient"
+    ),
     Library("ky_integers"): Recipe(("integers.c",), 0.8, lambda it: it.product and it.product.dtype == "uint8"),
     Library("ky_blocks"): Recipe(("blocks.c",), 0.7, lambda nest: nest.product and nest.product.op == "BlockMatMul"),
     Library("ky_attend"): Recipe(("attention.c",), 1.0, lambda nest: nest.product and nest.product.attending),

@@ -29,6 +29,7 @@ _WORTH_OPTIMISING = 14
 _GEOMETRY_WORDS = {
     "MatMul": 16,
     "Conv2D": 29,
+    "FilterGradient": 29,
     "PackedMatMul": 16,
     "IntegerConv": 32,
     "IntegerMatMul": 18,

@@ -79,6 +79,7 @@ RULES: dict[Callable[..., Shape], Callable[..., Iterable[Size]]] = {
     shapes.matmul: _matmul,
     shapes.attention: _attention,
     shapes.conv2d: _conv2d,
+    shapes.filter_gradient: lambda y, x, dy, **_: _equal(x[:1], dy[:1]),
     shapes.integer_conv: lambda y, *operands, **_: [size * -1 + 1 for size in y[1:3]],
     shapes.integer_matmul: lambda y, a, b, zeros: _matmul(y, a, b, transpose_a=False, transpose_b=False),
     shapes.block_matmul: _nothing,

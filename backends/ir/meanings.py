@@ -192,6 +192,28 @@ def packed_matmul(
     return a @ ((weights - by_depth(np.broadcast_to(zeros, scales.shape).astype(a.dtype))) * by_depth(scales))
 
 
+def filter_gradient(
+    x: Array,
+    dy: Array,
+    window: tuple[int, ...],
+    stride: tuple[int, ...],
+    dilation: tuple[int, ...],
+    padding: tuple[int, ...],
+    groups: int,
+) -> Array:
+    """Of a convolution from `x` to `dy`. The `padding` leads, and zeros follow as far as the windows reach."""
+    (images, rows, columns, filters), channels = dy.shape, x.shape[3] // groups
+    reach = np.multiply((rows, columns), stride) + np.multiply(window, dilation)
+    x = np.pad(x, [(0, 0), *zip(padding, np.maximum(reach - x.shape[1:3], 0), strict=True), (0, 0)])
+    result, pixels = np.empty((channels, *window, filters), x.dtype), images * rows * columns
+    for i, j in np.ndindex(window):
+        seen = x[:, i * dilation[0] :: stride[0], j * dilation[1] :: stride[1]][:, :rows, :columns]
+        left = seen.reshape(pixels, groups, channels).transpose(1, 2, 0)
+        sums = left @ dy.reshape(pixels, groups, filters // groups).swapaxes(0, 1)
+        result[:, i, j] = sums.swapaxes(0, 1).reshape(channels, filters)
+    return result
+
+
 def conv2d(
     x: Array,
     weights: Array,

@@ -154,6 +154,9 @@ PRIMITIVES: dict[str, Primitive] = {
     ),
     "BlockMatMul": Primitive(Kind.PRODUCT, "xq", frozenset({"float32"}), meanings.block_matmul, shapes.block_matmul),
     "Attention": Primitive(Kind.PRODUCT, "xxxm", _PRODUCT_DTYPES, meanings.attention, shapes.attention, "float32"),
+    "FilterGradient": Primitive(
+        Kind.PRODUCT, "xx", frozenset({"float32"}), meanings.filter_gradient, shapes.filter_gradient
+    ),
     "Conv2D": Primitive(Kind.PRODUCT, "xx", _PRODUCT_DTYPES, meanings.conv2d, shapes.conv2d, quantised="xqxx"),
 }
 

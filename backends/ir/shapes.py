@@ -192,6 +192,14 @@ def packed_matmul(
     return a[0], columns
 
 
+def filter_gradient(x: Shape, dy: Shape, window: tuple[int, ...], groups: int, **_: object) -> Shape:
+    """A group's channels, by the window, by the filters."""
+    _require(len(x) == len(dy) == 4 and may_equal(x[0], dy[0]), "shapes {} and {} must be images of one batch", x, dy)
+    whole = all(isinstance(size, int) and size % groups == 0 for size in (x[3], dy[3]))
+    _require(whole, f"the channels of {{}} and {{}} do not fit {groups} group(s)", x, dy)
+    return (derive("div", x[3], groups), *window, dy[3])
+
+
 def conv2d(
     x: Shape,
     weights: Shape,

@@ -43,6 +43,8 @@ def factors(op: Op, producers: Mapping[Tensor, Op]) -> tuple[tuple[Tensor, ...],
         plain = Op(op.name, op.inputs[:2], dict.fromkeys(("panel", "transpose_a", "transpose_b"), 0), op.output)
         (sources, geometry), (_, b, zeros) = _matrix_product(plain, left, right), op.inputs
         return (*sources, zeros), geometry._replace(packing=(128 * (b.dtype == "uint8"), int(zeros.size != 2)))
+    if op.name == "FilterGradient":
+        return _filter_gradient(op, left, right)
     if op.name == "PackedMatMul":
         return _packed_product(op, left, right)
     return _convolution(op, left, right) if op.name == "Conv2D" else _matrix_product(op, left, right)
@@ -118,6 +120,17 @@ def _packed_product(op: Op, lefts: list[View], rights: list[View]) -> tuple[tupl
     packing = (op.attributes["block_size"], *spread(scales.shape, scales.shape[1]), *zero_strides)
     geometry = Geometry(1, rows, columns, x.shape[1], a.strides, right, 0, placing, (), packing)
     return (a.view.source, b.view.source, scales, zeros), geometry
+
+
+def _filter_gradient(op: Op, images: list[View], gradients: list[View]) -> tuple[tuple[Tensor, ...], Geometry]:
+    """With the geometry of its convolution."""
+    (x, dy), how = op.inputs, op.attributes
+    a, b = (next(it for it in views if it.at == index.flat(y.size)) for views, y in ((images, x), (gradients, dy)))
+    groups, filters, depth = how["groups"], dy.shape[3] // how["groups"], product(op.output.shape[:3])
+    window = (*x.shape[1:], *dy.shape[1:3], *how["window"], *how["stride"], *how["dilation"], *how["padding"])
+    left, placing = (op.output.shape[0], 0, 1), (1, 0, 0, a.offset, b.offset)
+    geometry = Geometry(groups, product(dy.shape[:3]), filters, depth, left, (0, 0, 0), 0, placing, window)
+    return (a.source, b.source), geometry
 
 
 def _convolution(op: Op, images: list[View], filters: list[View]) -> tuple[tuple[Tensor, ...], Geometry]:

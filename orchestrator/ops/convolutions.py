@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kernelyard.backends.ir.sizes import Size, dense_strides, product
+from kernelyard.backends.base.errors import InputError
+from kernelyard.backends.ir.sizes import Size, dense_strides, may_equal, product
 from kernelyard.orchestrator.ops.algebra import ceil_div, floor_div, minus
+from kernelyard.orchestrator.ops.expanders import composite
 from kernelyard.orchestrator.ops.expression import Value, Writer
-from kernelyard.orchestrator.ops.pooling import Slide, Windows
+from kernelyard.orchestrator.ops.pooling import Pair, Slide, Windows
 from kernelyard.orchestrator.ops.products import convolved
 from kernelyard.orchestrator.ops.reductions import reduced
 from kernelyard.orchestrator.ops.slicing import padded
+from kernelyard.orchestrator.ops.table import PRODUCT
+from kernelyard.orchestrator.ops.validation import NonNegativeInt, PositiveInt
 
 _SMALLEST_PRODUCT = 16
 """A group with fewer pairs of channel and filter would fill too little of a product's vectors."""
@@ -58,13 +62,15 @@ def _filters(g: Writer, weights: Value, axes: Sequence[_Axis], chosen: Sequence[
     """For each group and phase, the taps that reach it, last first."""
     counts, taps = [it.length for it in chosen], [it.slide.taps for it in chosen]
     channels, filters = floor_div(weights.shape[0], groups), weights.shape[1]
-    by_channel, by_filter, *steps = dense_strides(weights.shape)
+    # With the channels last already, the taps are picked in whole rows.
+    weights = g.transpose(g.reshape(weights, [weights.shape[0], product(shape := weights.shape[1:])]), [1, 0])
+    by_filter, *steps, _ = dense_strides((*shape, weights.shape[1]))
     each = list(zip(steps, axes, chosen, strict=True))
     backwards = [step * -axis.stride for step, axis, _ in each]
     picked = g.Window(
         weights,
         shape=[groups, *counts, filters, *taps, channels],
-        strides=[by_channel * channels, *steps, by_filter, *backwards, by_channel],
+        strides=[channels, *steps, by_filter, *backwards, 1],
         offset=sum(step * (it.first + (it.slide.taps - 1) * axis.stride) for step, axis, it in each),
     )
     return g.reshape(picked, [groups * product(counts) * filters, *taps, channels])
@@ -112,13 +118,50 @@ def convolved_transposed(
 
 def filter_gradient(g: Writer, x: Value, dy: Value, slides: Sequence[Slide], groups: int) -> Any:
     """Of a convolution from `x` to the shape of `dy`. In float32, as filters by taps by a group's channels."""
+    if len(slides) > 2 or _is_small(x, dy, groups) or not all(isinstance(it.head, int) for it in slides):
+        return _by_patches(g, x, dy, slides, groups)
+    planar = [Slide(1, 1, 1, 0, 0), *slides][-2:]
+    x, dy = (g.reshape(it, [it.shape[0], *(1, *it.shape[1:])[-3:]]) for it in (x, dy))
+    window, stride, dilation, padding, _ = zip(*planar, strict=True)
+    sums = g.nn.FilterGradient(x, dy, window=window, stride=stride, dilation=dilation, padding=padding, groups=groups)
+    return g.reshape(sums, [sums.shape[0], *sums.shape[-len(slides) - 1 :]])
+
+
+@composite("nn.FilterGradient", level=PRODUCT, widen=False)
+def planar_filter_gradient(
+    g: Writer,
+    x: Value,
+    dy: Value,
+    *,
+    window: Pair,
+    stride: Pair = (1, 1),
+    dilation: Pair = (1, 1),
+    padding: tuple[NonNegativeInt, NonNegativeInt] = (0, 0),
+    groups: PositiveInt = 1,
+) -> Any:
+    """`filter_gradient` over two axes. The `padding` leads; zeros follow as far as the windows reach."""
+    if len(x.shape) != 4 or len(dy.shape) != 4 or not may_equal(x.shape[0], dy.shape[0]):
+        raise InputError(f"shapes {list(x.shape)} and {list(dy.shape)} must be NHWC images of one batch")
+    if max(*window, *stride, *dilation, *padding) >= 2**31:
+        raise InputError("its window, stride, dilation and padding must be below 2^31")
+    slides = list(map(Slide, window, stride, dilation, padding, (0, 0)))
+    axes = zip(slides, x.shape[1:], dy.shape[1:], strict=False)
+    tails = [g.algebra.maximum(minus(it.reach(count), size + it.head), 0) for it, size, count in axes]
+    return _by_patches(g, x, dy, [it._replace(tail=tail) for it, tail in zip(slides, tails, strict=True)], groups)
+
+
+def _is_small(x: Value, dy: Value, groups: int) -> bool:
+    pairs = floor_div(x.shape[-1], groups) * floor_div(dy.shape[-1], groups)
+    return groups > 1 and isinstance(pairs, int) and pairs < _SMALLEST_PRODUCT
+
+
+def _by_patches(g: Writer, x: Value, dy: Value, slides: Sequence[Slide], groups: int) -> Any:
     rank, taps, pixels = len(slides), [it.taps for it in slides], dy.shape[:-1]
     channels, filters = floor_div(x.shape[-1], groups), floor_div(dy.shape[-1], groups)
     seen = Windows(g, x.shape, slides, pixels[1:], [False] * rank).of(x, 0)
     seen = g.reshape(seen, [*taps, *pixels, groups, channels])
     window, places, last = range(rank), range(rank, 2 * rank + 1), 2 * rank + 2
-    pairs = channels * filters
-    if groups > 1 and isinstance(pairs, int) and pairs < _SMALLEST_PRODUCT:
+    if _is_small(x, dy, groups):
         seen = g.reshape(g.widened(seen), [*taps, *pixels, groups, 1, channels])
         terms = seen * g.reshape(g.widened(dy), [*pixels, groups, filters, 1])
         sums = g.transpose(reduced(g, "ReduceSum", terms, places, keep_dims=False), [rank, rank + 1, *window, rank + 2])

@@ -1,6 +1,8 @@
 """Windows that slide over any number of axes, and pools of them."""
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from functools import reduce
 from typing import Annotated, Any, Literal, NamedTuple
@@ -17,6 +19,8 @@ from kernelyard.orchestrator.ops.reductions import reduced
 from kernelyard.orchestrator.ops.slicing import padded
 from kernelyard.orchestrator.ops.table import STRUCTURED
 from kernelyard.orchestrator.ops.validation import NonNegativeInt, PositiveInt, Where
+
+_MOST_UNROLLED = 9
 
 
 class Slide(NamedTuple):
@@ -64,8 +68,24 @@ class Windows:
     def taps(self) -> int:
         return math.prod(slide.taps for slide in self.slides)
 
+    @property
+    def are_small(self) -> bool:
+        """Whether an op for each tap beats a reduction, which makes a pass over its totals for each."""
+        return self.taps <= _MOST_UNROLLED
+
     def of(self, x: Value, fill: Any) -> Any:
         """The axes of a window, then those of the result."""
+        x, shape, within, between = self._placed(x, fill)
+        return self.g.Window(x, shape=[*(slide.taps for slide in self.slides), *shape], strides=within + between)
+
+    def each(self, x: Value, fill: Any) -> list[Any]:
+        """What each tap sees."""
+        x, shape, within, between = self._placed(x, fill)
+        taps = itertools.product(*(range(slide.taps) for slide in self.slides))
+        return [self.g.window(x, shape, between, sum(map(operator.mul, within, tap))) for tap in taps]
+
+    def _placed(self, x: Value, fill: Any) -> tuple[Value, list[Size], list[Size], list[Size]]:
+        """The padded tensor, the result's shape, and the strides within a window and between windows."""
         head: list[Size] = [0] * len(self.shape)
         tail, shape = list(head), list(self.shape)
         axes = range(self.first, self.first + len(self.slides))
@@ -78,12 +98,14 @@ class Windows:
         for axis, slide in zip(axes, self.slides, strict=True):
             within.append(between[axis] * slide.dilation)
             between[axis] *= slide.stride
-        return self.g.Window(x, shape=[*(slide.taps for slide in self.slides), *shape], strides=within + between)
+        return x, shape, within, between
 
     def reduced(self, name: str, windows: Value) -> Any:
         return reduced(self.g, name, windows, range(len(self.slides)), keep_dims=False)
 
     def sums(self, x: Value) -> Any:
+        if self.are_small and x.dtype == "float32":
+            return reduce(self.g.Add, self.each(x, 0))
         return self.reduced("ReduceSum", self.of(x, 0))
 
     def shared_out(self, shares: Value) -> Any:
@@ -99,8 +121,9 @@ class Windows:
 
     def maxima(self, x: Value) -> tuple[Any, Any]:
         """The windows, and the greatest element of each."""
-        windows = self.of(x, identity("Maximum", x.dtype).item())
-        return windows, self.reduced("ReduceMax", windows)
+        windows = self.of(x, least := identity("Maximum", x.dtype).item())
+        most = reduce(self.g.Maximum, self.each(x, least)) if self.are_small else self.reduced("ReduceMax", windows)
+        return windows, most
 
     def populations(self, with_padding: bool) -> Any:
         """How many elements each window holds. What lies past the pads never counts."""

@@ -10,6 +10,7 @@ from kernelyard.orchestrator.passes.chains import ChainSplitter
 from kernelyard.orchestrator.passes.cluster import OpFilter, cluster
 from kernelyard.orchestrator.passes.cost_split import cost_split
 from kernelyard.orchestrator.passes.expand import expand
+from kernelyard.orchestrator.passes.gradients import keep_filter_gradients
 from kernelyard.orchestrator.passes.integers import multiply_integers
 from kernelyard.orchestrator.passes.layout import lay_out
 from kernelyard.orchestrator.passes.outputs import write_outputs_once
@@ -37,7 +38,7 @@ def fuse(
         alone = splitter if splitter and len(splitter.shares) == 1 else None
         return by_runs(graph, lambda run: fuse(run, machine, ops, resplit, observe, alone))
     observe("read", graph)
-    graph = multiply_integers(graph, machine)
+    graph = keep_filter_gradients(multiply_integers(graph, machine), machine)
     observe("expand", graph := expand(keep_attention(graph, machine)))
     if not graph.fused:
         observe("simplify", graph := write_outputs_once(lay_out(simplify(graph))))

@@ -11,7 +11,7 @@ from typing import Any
 
 from kernelyard.backends.ir.graph import Graph, Op, Tensor, apply, fused_nodes
 from kernelyard.backends.ir.ops import Kind
-from kernelyard.backends.ir.sizes import dense_strides
+from kernelyard.backends.ir.sizes import dense_strides, quotient
 from kernelyard.orchestrator.passes.cost import typical
 from kernelyard.orchestrator.passes.simplify import simplify
 
@@ -60,21 +60,30 @@ def _as_slice(op: Op) -> list[tuple[int, int]]:
     for size, dense, length, stride in zip(
         x.shape, dense_strides(x.shape), op.output.shape, op.attributes["strides"], strict=True
     ):
-        if not (isinstance(dense, int) and isinstance(stride, int) and isinstance(offset, int)) or stride % dense:
+        if not isinstance(step := quotient(stride, dense) if stride != 0 else 0, int):
             return []
-        (start, offset), step = divmod(offset, dense), stride // dense
+        if isinstance(offset, int) and isinstance(dense, int):
+            start, offset = divmod(offset, dense)
+        else:
+            start, offset = (whole, 0) if isinstance(whole := quotient(offset, dense), int) else (0, offset)
         # What runs past the first axis is outside the tensor; past any other, it would carry into the one before.
-        if slices and not (
-            isinstance(length, int) and isinstance(size, int) and 0 <= start + (length - 1) * step < size
-        ):
+        inside = isinstance(length, int) and isinstance(size, int) and 0 <= start + (length - 1) * step < size > start
+        if slices and not (inside or (start, step, length) == (0, 1, size)):
             return []
         slices.append((start, step))
-    return slices
+    return slices if offset == 0 else []
+
+
+def _picks_along_axis(op: Op) -> bool:
+    """Whether it is a lookup that keeps its table's axes, as in resizing."""
+    return op.name == "Gather" and len(op.inputs[1].shape) == 1 and op.inputs[0].value is None
 
 
 def _regions(ops: Sequence[Op]) -> list[list[Op]]:
     """Ops of one rank that work in any order, joined by the computed tensors of that rank."""
-    free = [op for op in ops if op.kind in _FREE_KINDS or op.name in _FREE_VIEWS or _as_slice(op)]
+    free = [
+        op for op in ops if op.kind in _FREE_KINDS or op.name in _FREE_VIEWS or _as_slice(op) or _picks_along_axis(op)
+    ]
     made = {op.output for op in ops if op.output.size != 1}
     links = {op: [x for x in (*op.inputs, op.output) if x in made and len(x.shape) == _rank(op)] for op in free}
     touching = defaultdict(list)
@@ -198,7 +207,7 @@ def _moved(op: Op, order: Order) -> list[Op]:
         return emit("Reshape", emit("Transpose", x, perm=_of_operand(x, order)), shape=shape)
 
     attributes = {key: _ATTRIBUTES[key](it, order) if key in _ATTRIBUTES else it for key, it in op.attributes.items()}
-    operands = [operand(x) for x in op.inputs]
+    operands = [operand(op.inputs[0]), op.inputs[1]] if op.name == "Gather" else [operand(x) for x in op.inputs]
     if slices := _as_slice(op):
         axes = list(zip((slices[axis] for axis in order), dense_strides(operands[0].shape), strict=True))
         attributes["strides"] = tuple(step * stride for (_, step), stride in axes)

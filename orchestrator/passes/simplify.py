@@ -26,8 +26,9 @@ def simplify(graph: Graph) -> Graph:
     in_place, results = _read_in_place(graph), set(graph.results)
     last = {op.output: op for op in graph.ops}
     scattered = _scattered_updates(graph, last)
+    filters = {behind_reshapes(op.inputs[1], last) for op in graph.ops if op.name == "Conv2D"}
     for stated in graph.ops:
-        folded = _keep if stated.output in in_place else _folded
+        folded = _keep if stated.output in in_place else _folded_filters if stated.output in filters else _folded
         # What stands for an input has its dtype and shape. A result's own tensor is kept for its copy.
         inputs = tuple(map(stands_for.get, stated.inputs, stated.inputs))
         output = replace(stated.output) if stated.output in results else stated.output
@@ -76,6 +77,11 @@ def _identity(tensor: Tensor) -> Hashable:
 def _folded(op: Op, producers: Producers) -> Tensor | None:
     """Positions and windows cost a kernel less than a table of them would."""
     return None if op.inputs[0].value is None or op.name in ("Position", "Window") else fold(op)
+
+
+def _folded_filters(op: Op, producers: Producers) -> Tensor | None:
+    """Even a window, such as a transposed convolution takes: only constant filters can be packed ahead of time."""
+    return fold(op)
 
 
 def _keep(op: Op, producers: Producers) -> None:

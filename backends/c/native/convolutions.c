@@ -40,34 +40,6 @@ static void convolve_blocks(const void *context, int64_t begin, int64_t end, int
     }
 }
 
-/* The same sums, from lines that are as long as they can be. */
-static void lengthen_lines(geometry *shape) {
-    const int same = shape->image.height == shape->result.height && shape->image.width == shape->result.width;
-    const int plain_across = shape->window.width == 1 && shape->stride.width == 1 && !shape->padding.width;
-    const int plain_down = shape->window.height == 1 && shape->stride.height == 1 && !shape->padding.height;
-    if (same && plain_across && plain_down) {
-        shape->image = shape->result = (plane){1, shape->pixels};
-    } else if (plain_across && shape->image.width == 1 && shape->result.width == 1) {
-        plane *planes[] = {&shape->image,  &shape->result,   &shape->window,
-                           &shape->stride, &shape->dilation, &shape->padding};
-        for (int k = 0; k < 6; k++) *planes[k] = (plane){planes[k]->width, planes[k]->height};
-    }
-}
-
-KY_INLINE int has_padding_across(const geometry *shape) {
-    const int64_t last =
-        (shape->result.width - 1) * shape->stride.width + (shape->window.width - 1) * shape->dilation.width;
-    return shape->padding.width || last >= shape->image.width;
-}
-
-/* A line of the window is one run, unless its taps are long enough to be read without copying its edges. */
-static void choose_runs(convolution *job) {
-    const geometry *shape = &job->shape;
-    const int adjacent = job->method != DEPTHWISE && shape->groups == 1 && shape->dilation.width == 1;
-    const int joined = adjacent && (shape->channels < 32 || !has_padding_across(shape));
-    job->runs = shape->window.height * (joined ? 1 : shape->window.width), job->run_length = shape->depth / job->runs;
-}
-
 static int64_t most_pixels(const convolution *job, int64_t panel) {
     const geometry *shape = &job->shape;
     if (job->method == WINOGRAD) return job->down_first ? 72 : shape->filters * shape->channels > 8192 ? 48 : 24;
@@ -96,15 +68,11 @@ static void choose_blocks(convolution *job, int threads) {
     job->down = ky_ceil_div(shape->pixels, job->height);
 }
 
-static int64_t whole_lines(int64_t floats) { return ky_round_up(floats * sizeof(float), 64); }
-
 static void measure_scratch(convolution *job, int packs) {
     const geometry *shape = &job->shape;
-    const int copies_edges = job->runs < shape->window.height * shape->window.width && has_padding_across(shape);
     job->sum_bytes = whole_lines(job->method == DEPTHWISE ? FINISHED_TOGETHER + STRIP * MOST_CHANNELS
                                                           : (job->height + STRIP) * PANEL);
-    job->table_bytes = ky_round_up(job->runs * table_pitch(job) * sizeof(float *), 64);
-    job->spare_bytes = copies_edges ? whole_lines(job->height * shape->depth + KY_LANES) : 0;
+    measure_table(job);
     if (job->method == WINOGRAD) {
         job->sum_bytes = whole_lines((PLACES + 4) * sum_pitch(job)), job->table_bytes *= 2;
         job->spare_bytes = whole_lines(job->down_first ? PLACES * job->run_length * PANEL
@@ -139,7 +107,7 @@ int ky_convolutions(const ky_call *call, const ky_services *services) {
     if (shape->groups > 1 && shape->filters == 1 && shape->groups == shape->channels) job.method = DEPTHWISE;
     if (job.method == DEPTHWISE) shape->filters = shape->groups, shape->groups = 1;
     lengthen_lines(shape);
-    choose_runs(&job);
+    choose_runs(&job, job.method == DIRECT);
 
     const int64_t bands = shape->groups * ky_ceil_div(shape->filters, BAND), weights = bands * band_floats(shape);
     const double cycles = (shape->pixels + 8.) * bands * BAND * (shape->depth + call->nest->cost) / KY_LANES;

@@ -13,18 +13,6 @@ typedef struct {
     int add;
 } sweep;
 
-/* Or the compiler would give each address a counter of its own, and run out of registers. */
-#define OPAQUE(variable) __asm__("" : "+r"(variable))
-
-KY_INLINE ky_float32 add_multiple(ky_float32 total, ky_float32 v, float factor) {
-#if defined KY_NEON
-    __asm__("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(total) : "w"(v), "w"(factor));
-    return total;
-#else
-    return ky_fma(ky_splat_float32(factor), v, total);
-#endif
-}
-
 KY_INLINE void multiply(float *sums, table seen, const sweep *work, const int rows, const int vectors) {
     ky_float32 totals[STRIP][VECTORS] = {0};
     const char *filters = work->filters;
@@ -66,38 +54,7 @@ typedef void strip_function(float *sums, table seen, const sweep *work);
     static void strip_##rows##_##vectors(float *sums, table seen, const sweep *work) { \
         multiply(sums, seen, work, rows, vectors);                                     \
     }
-#define TALL_STRIPS(v) STRIP_OF(1, v) STRIP_OF(4, v) STRIP_OF(8, v)
-#define SHORT_STRIPS(v) STRIP_OF(1, v) STRIP_OF(4, v) STRIP_OF(6, v)
-#define TALL(v)                                      \
-    {                                                \
-        8, { strip_1_##v, strip_4_##v, strip_8_##v } \
-    }
-#define SHORT(v)                                     \
-    {                                                \
-        6, { strip_1_##v, strip_4_##v, strip_6_##v } \
-    }
-
-/* For each number of vectors: strips of one pixel, of four, and of as many as the registers hold. */
-typedef struct {
-    int rows;
-    strip_function *of[3];
-} strip_family;
-
-TALL_STRIPS(1)
-#if defined __AVX512F__
-TALL_STRIPS(2)
-TALL_STRIPS(3)
-SHORT_STRIPS(4)
-static const strip_family strips[VECTORS] = {TALL(1), TALL(2), TALL(3), SHORT(4)};
-#elif defined KY_NEON
-TALL_STRIPS(2)
-SHORT_STRIPS(3)
-SHORT_STRIPS(4)
-static const strip_family strips[VECTORS] = {TALL(1), TALL(2), SHORT(3), SHORT(4)};
-#else
-SHORT_STRIPS(2)
-static const strip_family strips[VECTORS] = {TALL(1), SHORT(2)};
-#endif
+#include "register_tiles.h"
 
 /* The filters that are wanted next, and the bytes between their bands. */
 typedef struct {

@@ -67,3 +67,38 @@ static void fill_table(const convolution *job, const block *place) {
          to += table_pitch(job))
         for (int k = 0; k < STRIP; k++) to[k] = to[-1];
 }
+
+/* The same sums, from lines that are as long as they can be. */
+static void lengthen_lines(geometry *shape) {
+    const int same = shape->image.height == shape->result.height && shape->image.width == shape->result.width;
+    const int plain_across = shape->window.width == 1 && shape->stride.width == 1 && !shape->padding.width;
+    const int plain_down = shape->window.height == 1 && shape->stride.height == 1 && !shape->padding.height;
+    if (same && plain_across && plain_down) {
+        shape->image = shape->result = (plane){1, shape->pixels};
+    } else if (plain_across && shape->image.width == 1 && shape->result.width == 1) {
+        plane *planes[] = {&shape->image,  &shape->result,   &shape->window,
+                           &shape->stride, &shape->dilation, &shape->padding};
+        for (int k = 0; k < 6; k++) *planes[k] = (plane){planes[k]->width, planes[k]->height};
+    }
+}
+
+KY_INLINE int has_padding_across(const geometry *shape) {
+    const int64_t last =
+        (shape->result.width - 1) * shape->stride.width + (shape->window.width - 1) * shape->dilation.width;
+    return shape->padding.width || last >= shape->image.width;
+}
+
+/* A line of the window is one run, unless its taps are long enough to be read without copying its edges. */
+static void choose_runs(convolution *job, int may_join) {
+    const geometry *shape = &job->shape;
+    const int adjacent = may_join && shape->groups == 1 && shape->dilation.width == 1;
+    const int joined = adjacent && (shape->channels < 32 || !has_padding_across(shape));
+    job->runs = shape->window.height * (joined ? 1 : shape->window.width), job->run_length = shape->depth / job->runs;
+}
+
+static void measure_table(convolution *job) {
+    const geometry *shape = &job->shape;
+    const int copies_edges = job->runs < shape->window.height * shape->window.width && has_padding_across(shape);
+    job->table_bytes = ky_round_up(job->runs * table_pitch(job) * sizeof(float *), 64);
+    job->spare_bytes = copies_edges ? whole_lines(job->height * shape->depth + KY_LANES) : 0;
+}

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch.aot_autograd import aot_module_simplified
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 from xxhash import xxh3_128_digest
@@ -26,6 +25,7 @@ from kernelyard.orchestrator.frontends.common.source import Source
 from kernelyard.orchestrator.frontends.pytorch.aliases import rebase_views
 from kernelyard.orchestrator.frontends.pytorch.decompositions import decompositions
 from kernelyard.orchestrator.frontends.pytorch.pieces import Piece, cut
+from kernelyard.orchestrator.frontends.pytorch.saving import partition
 from kernelyard.orchestrator.frontends.pytorch.translation import Translation
 from kernelyard.orchestrator.integrations.pytorch.counts import Report, record
 from kernelyard.orchestrator.integrations.pytorch.stitching import Boxed, stitch
@@ -56,7 +56,7 @@ def backend(
             inputs,
             fw_compiler=partial(_compile, options=chosen, kind="forward", guarded=guarded),
             bw_compiler=_untraced(partial(_compile, options=chosen, kind="backward", guarded=False)),
-            partition_fn=min_cut_rematerialization_partition,
+            partition_fn=partition,
             decompositions=decompositions(),
             keep_inference_input_mutations=True,
         )

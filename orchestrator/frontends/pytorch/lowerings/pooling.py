@@ -1,16 +1,20 @@
 """Pooling. In two dimensions, like a convolution, it works on NHWC, between transposes that later cancel."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from kernelyard.backends.ir.sizes import Shape, dense_strides
+from kernelyard.backends.ir.dtypes import FLOATS
+from kernelyard.backends.ir.sizes import Shape, dense_strides, product
 from kernelyard.orchestrator.frontends.pytorch.lowerings.indexing import added_at
 from kernelyard.orchestrator.frontends.pytorch.lowerings.table import lowers, require
 from kernelyard.orchestrator.frontends.pytorch.lowerings.writer import AtenWriter
+from kernelyard.orchestrator.ops.algebra import ceil_div
 from kernelyard.orchestrator.ops.expression import Value
 from kernelyard.orchestrator.ops.pooling import Slide, Windows, channels_first, channels_last
+from kernelyard.orchestrator.ops.slicing import Cut, cut, padded
 
 Pair = Sequence[int]
 
@@ -42,6 +46,25 @@ def _windows(
     return Windows(g, (batch, *sizes, channels), moves, after[-2:], [ceil] * 2)
 
 
+def _has_small_planes(x: Value) -> bool:
+    """Whether an int32 holds any index, with room to spare."""
+    return isinstance(area := product(x.shape[-2:]), int) and area < 2**27
+
+
+def _tap_by_tap(g: AtenWriter, x: Value, windows: Windows) -> tuple[Any, Any]:
+    """The maxima and their indices. A window that holds only -inf has the index of its first element."""
+    (rows, columns), (height, width), pitch = windows.slides, windows.counts, x.shape[2]
+    (most, *rest), offset = windows.each(x, -np.inf), g.cast(0, "int32")
+    for tap, seen in enumerate(rest, 1):
+        wins = g.LogicalOr(seen > most, seen != seen)
+        offset = g.select(wins, tap // columns.taps * pitch + tap % columns.taps, offset)
+        most = g.select(wins, seen, most)
+    row = g.position((1, height, 1, 1), (0, rows.stride, 0, 0), rows.head * -1, "int32")
+    column = g.position((1, 1, width, 1), (0, 0, columns.stride, 0), columns.head * -1, "int32")
+    first = g.Maximum(row, 0) * pitch + g.Maximum(column, 0)
+    return most, g.select(most == -np.inf, first, row * pitch + column + offset)
+
+
 @lowers("max_pool2d_with_indices")
 def max_pool(
     g: AtenWriter,
@@ -54,6 +77,8 @@ def max_pool(
 ) -> Any:
     """An index is that of the first maximum, or of the last NaN."""
     windows = _windows(g, x.shape, g.shape, size, stride, padding, ceil, dilation)
+    if windows.are_small and _has_small_planes(x) and x.dtype in FLOATS and max(dilation) == 1:
+        return tuple(channels_first(g, it) for it in _tap_by_tap(g, _images(g, x), windows))
     (seen, most), (rows, columns), (height, width) = windows.maxima(_images(g, x)), windows.slides, windows.counts
     row = g.position((rows.taps, 1, 1, height, 1, 1), (rows.dilation, 0, 0, rows.stride, 0, 0), rows.head * -1)
     column = g.position((columns.taps, 1, 1, width, 1), (columns.dilation, 0, 0, columns.stride, 0), columns.head * -1)
@@ -75,11 +100,51 @@ def _tile(before: Shape, after: Shape) -> list[int]:
 lowers("adaptive_max_pool2d")(lambda g, x, _: max_pool(g, x, _tile(x.shape, g.shape)))
 
 
-@lowers("max_pool2d_with_indices_backward adaptive_max_pool2d_backward")
-def max_pool_backward(g: AtenWriter, dy: Value, x: Value, *rest: Any) -> Any:
-    indices = rest[-1]
+@lowers("adaptive_max_pool2d_backward")
+def _scattered(g: AtenWriter, dy: Value, x: Value, indices: Value) -> Any:
     planes = g.position((*x.shape[:-2], 1, 1), dense_strides(x.shape))
     return added_at(g, dy, planes + indices, x.shape)
+
+
+@lowers("max_pool2d_with_indices_backward")
+def max_pool_backward(
+    g: AtenWriter, dy: Value, x: Value, size: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil: bool, at: Value
+) -> Any:
+    """Each element sums the gradients of the windows that chose it. Those of one phase of the strides go together."""
+    windows = _windows(g, x.shape, dy.shape, size, stride, padding, ceil, dilation)
+    down, across = moves = windows.slides
+    if not (windows.are_small and _has_small_planes(x)) or max(dilation) > 1 or down.stride * across.stride > 9:
+        return _scattered(g, dy, x, at)
+    (batch, *sizes, channels), pitch = windows.shape, x.shape[-1]
+    height, width = counts = [ceil_div(size, it.stride) for size, it in zip(sizes, moves, strict=True)]
+    # For each phase, the windows that hold element `n * stride + phase`, counted from window `n`.
+    holders = [
+        [
+            range((phase + it.head - it.taps) // it.stride + 1, (phase + it.head) // it.stride + 1)
+            for phase in range(it.stride)
+        ]
+        for it in moves
+    ]
+    head = [max(-its[0].start, 0) for its in holders]
+    tail = [
+        max(count + its[-1].stop - 1 - had, 0) for count, its, had in zip(counts, holders, windows.counts, strict=True)
+    ]
+    chosen, shares = (
+        padded(g, it, [0, *head, 0], [0, *tail, 0], fill)
+        for it, fill in ((_images(g, g.cast(at, "int32")), -1), (_images(g, dy), 0))
+    )
+
+    def phase(i: int, j: int) -> Any:
+        steps = (0, down.stride * pitch, across.stride, 0)
+        place, total = g.position((1, height, width, 1), steps, i * pitch + j, "int32"), g.cast(0, shares.dtype)
+        for y, x in itertools.product(holders[0][i], holders[1][j]):
+            near = {1: Cut(head[0] + y, height), 2: Cut(head[1] + x, width)}
+            total = total + g.select(cut(g, chosen, near) == place, cut(g, shares, near), 0)
+        return g.reshape(g.expand(total, [batch, height, width, channels]), [batch, height, 1, width, 1, channels])
+
+    lines = [g.Concat(*(phase(i, j) for j in range(across.stride)), axis=4) for i in range(down.stride)]
+    dx = g.reshape(g.Concat(*lines, axis=2), [batch, height * down.stride, width * across.stride, channels])
+    return channels_first(g, cut(g, dx, {1: Cut(0, sizes[0]), 2: Cut(0, sizes[1])}))
 
 
 def _averaged(g: AtenWriter, sums: Value, windows: Windows, count_padding: bool, divisor: int | None) -> Any:
