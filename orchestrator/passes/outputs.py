@@ -8,9 +8,11 @@ from kernelyard.backends.ir.graph import Graph, Tensor, fused_nodes
 
 def write_outputs_once(graph: Graph) -> Graph:
     """A simplified graph, without the copy that makes an output of a tensor which other ops read too."""
-    ops, outputs, results = graph.ops, set(graph.outputs), set(graph.results)
-    copies = [op for op in ops if op.output in outputs and op.name == "Reshape"]
+    ops, results = graph.ops, set(graph.results)
     made, reads = {op.output for op in ops} - results, Counter(x for op in ops for x in op.inputs)
+    # An input that is only assigned to, as PyTorch's results are, serves as an output.
+    outputs = {*graph.outputs, *(new for old, new in graph.updates.items() if not (reads[old] or old in results))}
+    copies = [op for op in ops if op.output in outputs and op.name == "Reshape"]
     names: dict[Tensor, Tensor] = {}
     for op in copies:
         if (x := op.inputs[0]) in made and reads[x] > 1 and x.shape == op.output.shape:

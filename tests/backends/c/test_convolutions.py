@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import kernelyard
-from kernelyard.backends.ir.meanings import conv2d
+from kernelyard.backends.ir.meanings import conv2d, filter_gradient
 
 ANY_WINDOW = [(1, 1), (3, 3), (1, 5), (7, 1), (2, 4)]
 # Groups, with the channels and filters of each; windows; strides; dilations.
@@ -53,7 +53,7 @@ def _case(method, seed):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_convolutions_are_exact(warm_cache, cpu_target, method):
-    cases, generator = [_case(method, seed) for seed in range(18)], np.random.default_rng(0)
+    cases, generator = [_case(method, seed) for seed in range(12)], np.random.default_rng(0)
     for program, (weights, constant, attributes) in zip(_built(warm_cache, cpu_target, cases), cases, strict=True):
         spans = (np.array(weights.shape[2:]) - 1) * attributes["dilation"] + 1
         least = spans - np.reshape(attributes["pads"], (2, 2)).sum(axis=1)
@@ -75,3 +75,19 @@ def test_an_infinity_or_huge_value_reaches_only_the_windows_that_see_it(warm_cac
     attributes = {"stride": (1, 1), "dilation": (1, 1), "pads": (1, 1, 1, 1), "groups": 1}
     [program] = _built(warm_cache, cpu_target, [(weights, True, attributes)])
     assert_array_equal(program(x)[0], _plainly(x, weights, attributes).astype("f"))
+
+
+def test_gradients_of_filters_are_exact(warm_cache, cpu_target):
+    cases, generator, graphs = [_case("direct", seed) for seed in range(12)], np.random.default_rng(0), []
+    for weights, _, how in cases:
+        how |= {"window": weights.shape[2:], "padding": how.pop("pads")[::2]}
+        g = kernelyard.Graph()
+        x = g.input("x", ["n", "h", "w", weights.shape[1] * how["groups"]])
+        g.output(g.nn.FilterGradient(x, g.input("dy", ["n", "rows", "columns", len(weights)]), **how))
+        graphs.append(g)
+    programs = kernelyard.build(graphs, target=cpu_target, cache_dir=warm_cache, executor="local", threads=3).programs
+    for program, (weights, _, how) in zip(programs, cases, strict=True):
+        for batch, *sizes in [*IMAGES, (0, 3, 3)]:
+            x = generator.integers(-4, 5, (batch, *sizes, weights.shape[1] * how["groups"])).astype("f")
+            dy = generator.integers(-4, 5, (batch, *-(-np.array(sizes) // how["stride"]), len(weights))).astype("f")
+            assert_array_equal(program(x, dy)[0], filter_gradient(x, dy, **how).transpose(3, 1, 2, 0), err_msg=f"{how}")

@@ -370,6 +370,12 @@ CASES = [
         {"samples": 4},
         torch.searchsorted(LOGITS.double().softmax(1).cumsum(1), fractions(24, 0, 53).view(6, 4)),
     ),
+    (
+        "nn.FilterGradient",
+        [(seen := normal(2, 4, 7, 6)).permute(0, 2, 3, 1), (made := normal(2, 6, 4, 4)).permute(0, 2, 3, 1)],
+        {"window": [3, 2], "stride": [2, 1], "dilation": [1, 2], "padding": [1, 0], "groups": 2},
+        torch.nn.grad.conv2d_weight(seen, (6, 2, 3, 2), made, (2, 1), (1, 0), (1, 2), 2).permute(0, 2, 3, 1),
+    ),
     ("nn.Attention", [QUERY, KEY, VALUE, SEEN], {"scale": 0.3}, attended(QUERY, KEY, VALUE, attn_mask=SEEN, scale=0.3)),
     ("nn.Attention", [QUERY, KEY, VALUE], {"causal": True}, CAUSAL),
     (

@@ -35,7 +35,9 @@ def test_a_network_keeps_one_transpose_and_its_convolutions_take_their_epilogues
     assert_same(before, after)
     for node in after.nodes:
         assert not any(op.name == "Conv2D" and op.output in node.outputs for op in node.ops)
-    assert all("Conv2D" in names for names in contents(after) if "Maximum" in names)
+    relus = [node for node in after.nodes if any(op.origin.name == "ReLU" for op in node.ops)]
+    assert relus
+    assert all(any(op.name == "Conv2D" for op in node.ops) for node in relus)
 
 
 def test_pads_slices_and_concatenated_channels_stay_in_the_convolutions_order():
@@ -49,6 +51,17 @@ def test_pads_slices_and_concatenated_channels_stay_in_the_convolutions_order():
     after = fuse(before, CPU, OpFilter())
     assert len(transposes(after)) == 2
     assert any({"Conv2D", "Tanh"} <= set(names) for names in contents(after))
+    assert_same(before, after)
+
+
+def test_lookups_and_slices_of_channels_keep_the_order_at_any_image_size():
+    g = Network("resized")
+    y = g.Gather(g.conv(g.input("x", [2, 3, "h", "w"]), 6, 1), np.array([0, 0, -1]), axis=3)
+    y = g.StridedSlice(y, begin=[0, 2], end=[0, 5], begin_mask=1, end_mask=1)
+    g.output(g.conv(y, 5, 1))
+    before = stated(g)
+    after = fuse(before, CPU, OpFilter())
+    assert len(transposes(after)) == 2
     assert_same(before, after)
 
 

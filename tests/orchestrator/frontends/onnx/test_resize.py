@@ -1,5 +1,6 @@
 """Resize: exact ties, opset 10, and integers."""
 
+import itertools
 import math
 from fractions import Fraction
 
@@ -88,3 +89,16 @@ def test_antialiasing_follows_each_calls_sizes(tmp_path, warm_cache, attributes)
         feed = {"x": normal(*shape), "by": np.float32(by)}
         for ours, expected in zip(program(**feed), ReferenceEvaluator(proto).run(None, feed), strict=True):
             np.testing.assert_allclose(ours, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("scales", [(1, 1, 2, 3), (1, 4, 2, 1), (2, 2, 1, 2)])
+def test_nearest_at_whole_scales(scales):
+    x = normal(2, 3, 4, 5)
+    for source, rounding in itertools.product(list(SOURCES)[:5], ROUNDINGS):
+        node = f'Resize<coordinate_transformation_mode = "{source}", nearest_mode = "{rounding}">(x, "", s)'
+        [y] = evaluated(graph_of(model(f"(float[2, 3, h, w] x) => (float y) {{ y = {node} }}", 19, s=np.float32(scales))), x)
+        places = [
+            [min(max(ROUNDINGS[rounding](SOURCES[source](i, old, old * k)), 0), old - 1) for i in range(old * k)]
+            for old, k in zip(x.shape, scales, strict=True)
+        ]
+        assert np.array_equal(y, x[np.ix_(*places)]), (source, rounding)

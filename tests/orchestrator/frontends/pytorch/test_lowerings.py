@@ -148,6 +148,24 @@ def test_norms_pools_and_losses_and_their_gradients(compiled):
     agree(compiled, function, x, weight, torch.tensor([0, 3, 5, 1, 1]), tolerance=1e-4)
 
 
+def test_small_max_pools_with_ties_nans_and_infinities_and_their_gradients(compiled):
+    ways = [
+        (2, 2, 0, 1, False),
+        (3, 2, 1, 1, True),
+        (3, 1, 1, 1, False),
+        (2, 3, 1, 1, True),
+        ((1, 3), (2, 1), 0, 1, False),
+    ]
+
+    def function(x):
+        pools = [F.max_pool2d(x, *how[:4], ceil_mode=how[4], return_indices=True) for how in ways]
+        return {f"{number} {part}": y for number, pool in enumerate(pools) for part, y in enumerate(pool)}
+
+    x = torch.randint(3, (2, 3, 9, 8)).float()
+    x[0, 0, :4], x[1, 1, 2:4, 3] = -torch.inf, torch.nan
+    agree(compiled, function, x.requires_grad_())
+
+
 def test_adaptive_pools_and_their_gradients(compiled):
     def function(x):
         return {
