@@ -96,7 +96,9 @@ def test_nearest_at_whole_scales(scales):
     x = normal(2, 3, 4, 5)
     for source, rounding in itertools.product(list(SOURCES)[:5], ROUNDINGS):
         node = f'Resize<coordinate_transformation_mode = "{source}", nearest_mode = "{rounding}">(x, "", s)'
-        [y] = evaluated(graph_of(model(f"(float[2, 3, h, w] x) => (float y) {{ y = {node} }}", 19, s=np.float32(scales))), x)
+        [y] = evaluated(
+            graph_of(model(f"(float[2, 3, h, w] x) => (float y) {{ y = {node} }}", 19, s=np.float32(scales))), x
+        )
         places = [
             [min(max(ROUNDINGS[rounding](SOURCES[source](i, old, old * k)), 0), old - 1) for i in range(old * k)]
             for old, k in zip(x.shape, scales, strict=True)
