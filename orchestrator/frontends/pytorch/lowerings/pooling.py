@@ -112,11 +112,13 @@ def max_pool_backward(
 ) -> Any:
     """Each element sums the gradients of the windows that chose it. Those of one phase of the strides go together."""
     windows = _windows(g, x.shape, dy.shape, size, stride, padding, ceil, dilation)
-    down, across = moves = windows.slides
+    moves: Sequence[Any] = windows.slides
+    down, across = moves
     if not (windows.are_small and _has_small_planes(x)) or max(dilation) > 1 or down.stride * across.stride > 9:
         return _scattered(g, dy, x, at)
     (batch, *sizes, channels), pitch = windows.shape, x.shape[-1]
-    height, width = counts = [ceil_div(size, it.stride) for size, it in zip(sizes, moves, strict=True)]
+    counts: list[Any] = [ceil_div(size, it.stride) for size, it in zip(sizes, moves, strict=True)]
+    height, width = counts
     # For each phase, the windows that hold element `n * stride + phase`, counted from window `n`.
     holders = [
         [
