@@ -31,12 +31,15 @@ KY_INLINE void multiply(float *sums, const float *left, const float *right, int 
                         const int vectors, multiply_add *const add_product) {
     ky_float32 totals[STRIP][8] = {0};
     const float *ends[STRIP];
-    const int64_t step = work->step, apart = work->apart;
+    const int64_t step = work->step, apart = work->apart, left_pitch = work->left_pitch;
     lookahead ahead = work->ahead;
 #pragma GCC unroll 6
-    for (int row = 0; row < rows; row++) ends[row] = left + ky_min(row, count - 1) * work->left_pitch + work->depth;
+    for (int row = 0; row < rows; row++) ends[row] = left + ky_min(row, count - 1) * left_pitch + work->depth;
     for (int64_t k = -work->depth; k; k++, right += step) {
         look_ahead(&ahead);
+        /* The next strip's rows take turns. With narrower vectors a step is too short to hide this. */
+        if (KY_LANES == 16 && rows * vectors >= 20)
+            __builtin_prefetch(ends[rows - 1] + ((k & 7) + 1) * left_pitch + k, 0, 2);
         ky_float32 columns[8];
 #pragma GCC unroll 8
         for (int v = 0; v < vectors; v++)
