@@ -22,10 +22,10 @@ enum {
     FINISHED_TOGETHER = 48, /* rows */
     FEW_COLUMNS = 8,
     IN_PLACE_ROWS = WIDE == PANEL ? 4 * STRIP : 2 * STRIP,
-    SHALLOW = 16,              /* a depth below which multiplying is the least of the work */
-    FEW_MULTIPLES = 32 / SIZE, /* the most rows that are done by multiples */
-    LEAST_SPILLED = 65536,     /* elements of a result */
-    SMALL_BYTES = 32768,       /* of a right operand that is likely to be cached */
+    SHALLOW = 16,                       /* a depth below which multiplying is the least of the work */
+    FEW_MULTIPLES = SIZE == 4 ? 8 : 12, /* the most rows that are done by multiples */
+    LEAST_SPILLED = 65536,              /* elements of a result */
+    SMALL_BYTES = 32768,                /* of a right operand that is likely to be cached */
 };
 
 static block block_number(const matrix_job *job, int64_t number) {
@@ -107,8 +107,8 @@ static void prefetch_for_pass(const matrix_job *job, int64_t row, int rows, int6
 /* The sums of few rows lie side by side, and are finished together. Otherwise each panel has its own. */
 static void multiply_panel(const matrix_job *job, scratch *own, const block *place, const strip_table *table,
                            const float *left, const float *right, sweep *work, int64_t column, int last) {
-    const int64_t columns = ky_min(PANEL, place->columns - column), few = job->height <= FEW_ROWS;
-    float *sums = own->sums + column * (few ? 1 : job->height);
+    const int64_t columns = ky_min(PANEL, place->columns - column), few = job->shape.rows <= FEW_ROWS;
+    float *sums = own->sums + (few ? column : job->shape.depth > job->slice ? column * job->height : 0);
     work->pitch = few ? job->width : PANEL;
     /* The rows are shared out evenly, so that no strip is too short to keep the multipliers busy. */
     const int count = ky_ceil_div(place->rows, STRIP), height = (int)place->rows / count,
@@ -170,7 +170,7 @@ static void multiply_block(const matrix_job *job, scratch *own, const block *pla
         }
         start += depth;
     } while (start < shape->depth);
-    if (job->height <= FEW_ROWS) finish(job, own, place, own->sums, job->width, 0, place->rows, 0, place->columns);
+    if (shape->rows <= FEW_ROWS) finish(job, own, place, own->sums, job->width, 0, place->rows, 0, place->columns);
 }
 
 static void multiply_blocks(const void *context, int64_t begin, int64_t end, int thread) {
@@ -195,7 +195,8 @@ static method thin_method(const matrix_job *job, int64_t few, int64_t many, int6
     const int64_t depth = job->shape.depth;
     if (!depth) return BY_STRIPS;
     /* Adding up a dot product's lanes pays only if it is long enough. */
-    if (step == 1) return few <= FEW_ROWS / (1 + has_pairs) && (few * 8 <= depth || few <= 2) ? BY_DOTS : BY_STRIPS;
+    if (step == 1)
+        return few <= (has_pairs ? FEW_COLUMNS : FEW_ROWS) && (few * 8 <= depth || few <= 2) ? BY_DOTS : BY_STRIPS;
     /* Strips are quicker on a small right operand, if they need pack neither. */
     const int packs = job->flipped || (few <= 2 && (SIZE != 4 || many % KY_LANES));
     return few <= FEW_MULTIPLES && (packs || (many > PANEL && depth * many * SIZE > SMALL_BYTES)) ? BY_MULTIPLES
@@ -231,6 +232,8 @@ static void choose_blocks(matrix_job *job, int threads) {
     /* A block is long in the direction that shares the cost of packing. */
     const int64_t tallest = shape->panel == LINE ? MOST_ROWS / 2 : MOST_ROWS;
     int64_t widest = left_is_in_place(job) && (shape->panel != LINE || rows <= FEW_ROWS) ? PANEL : 4 * PANEL;
+    /* With one slice, no panel's sums are kept while the others are done. */
+    if (!left_is_in_place(job) && shape->depth <= job->slice) widest = 16 * PANEL;
     if (rows <= FEW_ROWS && (thin || shape->depth <= job->slice)) widest = KY_TILE / (int)rows / PANEL * PANEL;
     if (rows <= FEW_ROWS && threads > 1 && job->method != BY_MULTIPLES)
         widest = ky_min(widest, ky_round_up(ky_ceil_div(shape->batch * columns, (thin ? 2 : 8) * threads), unit));

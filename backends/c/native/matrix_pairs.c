@@ -6,6 +6,8 @@
 
 enum { LEAST_EXPONENTS = 2 * 127 + 2 * 7 - 126 }; /* below this sum, a product may have a bit under 2^-126 */
 
+enum { LINES_AHEAD = 4 };
+
 static int has_pairs;
 
 /* On Intel's processors the instruction is no faster than two multiply-adds. */
@@ -74,50 +76,58 @@ static int least_exponent(halves least) {
 
 /* The pairs of one line that is dense along the depth, of which `rest` remains. */
 KY_INLINE ky_int32 pairs_along(const char *from, int64_t rest) {
-    const uint32_t mask = __builtin_ia32_bzhi_si(~0u, ky_min(rest, 2 * KY_LANES));
-    return (ky_int32)__builtin_ia32_loaddquhi512_mask((const short *)from, (halves){0}, mask);
+    if (rest >= 2 * KY_LANES) return KY_WHOLE(32, from);
+    return (ky_int32)__builtin_ia32_loaddquhi512_mask((const short *)from, (halves){0}, (1u << rest) - 1);
 }
 
 /* A pair from each of `n` lines that lie side by side. */
 KY_INLINE ky_int32 pairs_across(const char *from, int64_t step, int64_t rest, int n) {
+    if (rest > 1 && n == KY_LANES)
+        return ky_widen_16(KY_WHOLE(16, from)) | ky_widen_16(KY_WHOLE(16, from + step)) << 16;
     return ky_widen_16(ky_load_16(from, rest > 0 ? n : 0)) | ky_widen_16(ky_load_16(from + step, rest > 1 ? n : 0))
                                                                  << 16;
 }
 
 /* What `pack_lines` does. Gives the least exponent. */
-static int pack_paired_lines(float *to, operand from, int64_t lines, int64_t depth) {
+static __attribute__((noinline)) int pack_paired_lines(float *to, operand from, int64_t lines, int64_t depth) {
     halves least = ~(halves){0};
     ky_int32 square[KY_LANES];
     if (from.step == SIZE)
-        for (int64_t line = 0; line < lines; line++)
-            for (int64_t k = 0; k < depth; k += 2 * KY_LANES)
-                *(ky_int32 *)(to + line * PITCH + k / 2) =
-                    noted(pairs_along(moved(from, line, k).at, depth - k), &least);
+        for (; lines; lines--, to += PITCH, from.at += from.line)
+            for (int64_t k = 0; k < depth; k += 2 * KY_LANES) {
+                __builtin_prefetch(from.at + k * SIZE + LINES_AHEAD * from.line);
+                *(ky_int32 *)(to + (k >> 1)) = noted(pairs_along(from.at + k * SIZE, depth - k), &least);
+            }
     else
         for (int64_t k = 0; k < depth; k += 2 * KY_LANES)
             for (int64_t line = 0; line < lines; line += KY_LANES) {
-                for (int64_t at = k, n = ky_lanes(lines - line); at < k + 2 * KY_LANES; at += 2)
-                    square[(at - k) / 2] =
-                        noted(pairs_across(moved(from, line, at).at, from.step, depth - at, n), &least);
+                const char *at = moved(from, line, k).at;
+                for (int pair = 0; pair < KY_LANES; pair++, at += 2 * from.step)
+                    square[pair] =
+                        noted(pairs_across(at, from.step, depth - k - 2 * pair, ky_lanes(lines - line)), &least);
                 transpose_words(to + line * PITCH + k / 2, PITCH, square, sizeof *square);
             }
     return least_exponent(least);
 }
 
 /* What `pack_panel` does. Gives the least exponent. */
-static int pack_paired_panel(float *to, operand from, int64_t columns, int64_t depth) {
+static __attribute__((noinline)) int pack_paired_panel(float *to, operand from, int64_t columns, int64_t depth) {
     halves least = ~(halves){0};
     ky_int32 square[KY_LANES];
     if (from.line == SIZE)
-        for (int64_t k = 0; k < depth; k += 2)
-            for (int64_t at = 0; at < columns; at += LINE)
-                *(ky_int32 *)(in_panel(to, at) + k / 2 * LINE) =
-                    noted(pairs_across(moved(from, at, k).at, from.step, depth - k, ky_lanes(columns - at)), &least);
+        for (; depth > 0; depth -= 2, to += LINE, from.at += 2 * from.step)
+#pragma GCC unroll 4
+            for (int at = 0; at < PANEL; at += LINE) {
+                if (at >= columns) break;
+                *(ky_int32 *)in_panel(to, at) =
+                    noted(pairs_across(from.at + at * SIZE, from.step, depth, ky_lanes(columns - at)), &least);
+            }
     else
         for (int64_t at = 0; at < columns; at += LINE)
             for (int64_t k = 0; k < depth; k += 2 * KY_LANES) {
-                for (int64_t c = at; c < at + LINE; c++)
-                    square[c - at] = noted(pairs_along(moved(from, c, k).at, c < columns ? depth - k : 0), &least);
+                const char *line = moved(from, at, k).at;
+                for (int c = 0; c < LINE; c++, line += from.line)
+                    square[c] = noted(pairs_along(line, at + c < columns ? depth - k : 0), &least);
                 transpose_words(in_panel(to, at) + k / 2 * LINE, LINE, square, sizeof *square);
             }
     return least_exponent(least);

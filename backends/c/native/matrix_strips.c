@@ -9,12 +9,15 @@ typedef struct {
     int64_t apart, step, run, jump, gap, wait, rest;
 } lookahead;
 
-KY_INLINE void look_ahead(lookahead *ahead) {
-    if (__builtin_expect(--ahead->wait, 1)) return;
+/* Gives the steps until the next time. Being volatile keeps all this out of the registers, which the strips need. */
+KY_INLINE int64_t look_ahead(volatile lookahead *ahead) {
+    const char *const at = ahead->at;
+    const int64_t apart = ahead->apart;
 #pragma GCC unroll 4
-    for (int k = 0; k < 4; k++) __builtin_prefetch(ahead->at + k * ahead->apart, 0, 2);
-    ahead->at += ahead->step, ahead->wait = ahead->gap;
+    for (int k = 0; k < 4; k++) __builtin_prefetch(at + k * apart, 0, 2);
+    ahead->at = at + ahead->step;
     if (__builtin_expect(!--ahead->rest, 0)) ahead->at += ahead->jump, ahead->rest = ahead->run;
+    return ahead->gap;
 }
 
 /* What all the strips of a panel have in common. Distances are in words: `step` along the right operand's depth, and
@@ -32,18 +35,23 @@ KY_INLINE void multiply(float *sums, const float *left, const float *right, int 
     ky_float32 totals[STRIP][8] = {0};
     const float *ends[STRIP];
     const int64_t step = work->step, apart = work->apart, left_pitch = work->left_pitch;
-    lookahead ahead = work->ahead;
+    int64_t wait = work->ahead.wait;
+    /* The compiler would spend a register on each multiple of `apart`, and has none to spare. */
+    const float *upper = right + 2 * apart;
+    __asm__("" : "+r"(upper));
 #pragma GCC unroll 6
     for (int row = 0; row < rows; row++) ends[row] = left + ky_min(row, count - 1) * left_pitch + work->depth;
-    for (int64_t k = -work->depth; k; k++, right += step) {
-        look_ahead(&ahead);
+    for (int64_t k = -work->depth; k; k++, right += step, upper += step) {
+        if (__builtin_expect(!--wait, 0)) wait = look_ahead(&work->ahead);
         /* The next strip's rows take turns. With narrower vectors a step is too short to hide this. */
         if (KY_LANES == 16 && rows * vectors >= 20)
             __builtin_prefetch(ends[rows - 1] + ((k & 7) + 1) * left_pitch + k, 0, 2);
         ky_float32 columns[8];
 #pragma GCC unroll 8
-        for (int v = 0; v < vectors; v++)
-            columns[v] = (ky_float32)KY_WHOLE(32, right + v * KY_LANES / LINE * apart + v * KY_LANES % LINE);
+        for (int v = 0; v < vectors; v++) {
+            const int line = v * KY_LANES / LINE;
+            columns[v] = (ky_float32)KY_WHOLE(32, (line < 2 ? right : upper) + line % 2 * apart + v * KY_LANES % LINE);
+        }
 #pragma GCC unroll 6
         for (int row = 0; row < rows; row++) {
             const float factor = ends[row][k];
@@ -51,7 +59,7 @@ KY_INLINE void multiply(float *sums, const float *left, const float *right, int 
             for (int v = 0; v < vectors; v++) totals[row][v] = add_product(totals[row][v], columns[v], factor);
         }
     }
-    work->ahead.at = ahead.at, work->ahead.wait = ahead.wait, work->ahead.rest = ahead.rest;
+    work->ahead.wait = wait;
     const int64_t pitch = work->pitch, add = work->add;
 #pragma GCC unroll 6
     for (int row = 0; row < rows; row++) {
