@@ -14,7 +14,7 @@ from kernelyard.backends.ir.graph import Tensor
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.loops.kernel import Geometry, Product
 from kernelyard.backends.plan.assemble import Step
-from kernelyard.backends.plan.instructions import Plan
+from kernelyard.backends.plan.instructions import CheckShapes, Instruction, Plan
 
 _LINE, _CHUNK = 64, 2**18
 
@@ -126,11 +126,20 @@ def constants_file(plan: Plan) -> Iterator[bytes | memoryview]:
 
 
 def with_constants_in(plan: Plan, file: Array) -> Plan:
-    """The plan whose constants are views of its `constants_file`."""
+    """The plan whose constants are views of its `constants_file`, and which holds no others."""
     values = _distinct(plan.constants)
     offsets = dict(zip(values, accumulate(map(_padded, values.values()), initial=0), strict=False))
     views = (np.ndarray(_value(x).shape, numpy_dtype(x.dtype), file, offsets[_memory(x)]) for x in plan.constants)
-    return plan._replace(constants=tuple(replace(x, value=it) for x, it in zip(plan.constants, views, strict=True)))
+    constants = tuple(replace(x, value=it) for x, it in zip(plan.constants, views, strict=True))
+    return plan._replace(constants=constants, instructions=tuple(map(_without_values, plan.instructions)))
+
+
+def _without_values(it: Instruction) -> Instruction:
+    if not isinstance(it, CheckShapes):
+        return it
+    return CheckShapes(
+        replace(it.op, inputs=tuple(x if x.value is None else replace(x, value=None) for x in it.op.inputs))
+    )
 
 
 def with_dense_constants(plan: Plan) -> Plan:

@@ -118,12 +118,15 @@ class Builder:
         with collector_paused():
             self._store_workers_plans(plans)
             made = self._new_plans(plans, planned) | {key: it.plan for key, it in planned.items() if it.plan}
+            # Such a graph would keep a whole copy of the model's files in memory, beside the packed weights.
+            planned |= {key: self._without_graph(key, planned[key]) for key in plans.replaced & made.keys()}
             programs = {key: Program(planned[key].path, it, module, planned[key].lowered) for key, it in made.items()}
             results: list[tuple[_Planned, Program | None]] = []
             for it, group in groups:
                 found = [(planned[key], programs.get(key)) for key in group if key in planned]
                 results += found or [(_Planned(Path(str(it)), PlanInfo(), error=EMPTY_FOLDER), None)]
             summary = self._record([it for it, _ in results], module, recorder)
+        self._preparer, self._ahead = None, {}  # or their graphs would wait for the garbage collector
         return BuildResult(summary, [program for _, program in results])
 
     def _run_loop(self, plans: PlanCache, workers: ExitStack, inputs: Sequence[Input]) -> dict[Input, _Planned]:
@@ -234,6 +237,9 @@ class Builder:
             return failed or _Planned(source.path, prepared.info)
         lowered = Lowered(source.graph, graph.steps)
         return _Planned(source.path, prepared.info, None, lambda: lowered, companions=source.companions)
+
+    def _without_graph(self, key: Input, it: _Planned) -> _Planned:
+        return it._replace(lowered=partial(_lowered_again, key, it.info, self._options, self._cache.outcomes))
 
     def _from_worker(self, it: Input, prepared: Prepared) -> _Planned:
         path = it.given

@@ -90,6 +90,8 @@ class PlanCache:
     def __init__(self, inputs: Iterable[Input], cache: OutcomeCache, options: Options, snapshots: Snapshots) -> None:
         self._cache, self._options, self._snapshots = cache, options, snapshots
         self._files: dict[Input, tuple[Path, Key]] = {}
+        self.replaced: set[Input] = set()
+        """The models whose files a new plan's packed weights have taken the place of."""
         self._most = min(_LARGEST_PLAN, options.cache_size // _SHARE_OF_CACHE)
         paths = {it: path for it in inputs if (path := _cached_under(it))} if _applies(options) else {}
         context = self._context() if paths else ""
@@ -157,6 +159,7 @@ class PlanCache:
         sources = [path, *companions] if it.data is None else []
         files = [take(file).data for file in sources]
         if packed := self._packed(plan, files, sources):
+            self.replaced.update([it] if sources else ())
             plan = packing.with_constants_in(plan, packed.data)
             return plan, plan_entry(plan, info, digests, [packed.data], self._most, packed.digest)
         plan = packing.with_dense_constants(plan)

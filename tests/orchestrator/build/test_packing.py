@@ -52,10 +52,14 @@ def build(warm_cache, monkeypatch):
 
 
 @pytest.mark.parametrize(("external", "columns"), [(False, 512), (True, 512), (True, 500)])
-def test_a_warm_build_maps_only_the_packed_weights(tmp_path, warm_cache, build, external, columns):
+def test_a_program_maps_only_the_packed_weights(tmp_path, warm_cache, build, external, columns):
     path = _save(tmp_path, weights := _weights(0, columns), external)
-    assert_array_equal(build(path)[0](X)[0], X @ weights)
+    before = _mapped(warm_cache)
+    cold, _ = build(path)
+    assert_array_equal(cold(X)[0], X @ weights)
     [file] = (warm_cache / WEIGHTS).iterdir()
+    assert sorted(_mapped(warm_cache)) == sorted([*before, str(file)])
+    assert cold.lowered.graph.inputs[0].name == "x"
     assert file.read_bytes()[:128] == weights[:2, :16].tobytes()
     before = _mapped(warm_cache)
     program, was_read = build(path)
