@@ -64,6 +64,8 @@ def _load_parts() -> list[Any]:
                 if (spec := PathFinder.find_spec(name, package.submodule_search_locations)) and spec.loader:
                     spec.loader.exec_module(module := module_from_spec(spec))
                     handover.loaded[name] = module, spec
+                    # An older extension enters itself here, and the package would then never get it as an attribute.
+                    sys.modules.pop(name, None)
     return [handover.loaded[name][0] if name in handover.loaded else import_module(name) for name in _PARTS]
 
 
