@@ -31,7 +31,7 @@ class BuildLibraries(Command):
         try:
             prebuild(Path(SOURCE if self.editable_mode else self.build_lib, FOLDER))
         except SetupError as error:
-            self.announce(f"the C libraries will be compiled on first use, since {error}", logging.WARNING)
+            self.announce(f"some C libraries will be compiled on first use, since {error}", logging.WARNING)
 
     def get_output_mapping(self):
         files = (SOURCE / FOLDER).glob("*.so") if self.editable_mode else ()

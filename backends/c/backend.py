@@ -77,7 +77,7 @@ class CBackend:
         return "" if render.objection(kernel) else render.source_file([render.render(kernel, self._isa_for(kernel))])
 
     def _flags(self, isa: Isa) -> tuple[str, ...]:
-        return (*COMMON_FLAGS, *_KERNEL_FLAGS, *(("-O3",) if self.specialises else ()), *isa.flags)
+        return (*COMMON_FLAGS, *_KERNEL_FLAGS, *(("-O3",) if self.specialises else ()), *isa.flags, *isa.kernel_flags)
 
     def _isa_for(self, kernel: Kernel) -> Isa:
         """A decoder of quantised weights shares whole vectors with the products' library, so it has the same width."""

@@ -21,6 +21,8 @@ class Isa:
     """Turn on code for instructions that the whole family has, and so no flag of the compiler's stands for."""
     masks: bool = False
     """Whether a partial vector costs no more than a whole one, so that a loop needs no separate tail."""
+    kernel_flags: tuple[str, ...] = ()
+    """For generated code only. They change no result, and use no further instructions."""
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -37,7 +39,8 @@ _AVX2 = ("avx2", "fma", "f16c")
 BASELINE = Isa("baseline", 4)
 ISAS = (
     Isa("avx512", 16, (*_AVX2, "bmi2", "avx512f", "avx512bw", "avx512dq", "avx512vl"), "x86_64", masks=True),
-    Isa("avx2", 8, _AVX2, "x86_64"),
+    # With its generic tuning, gcc 12 copies a vector of 64-bit elements 16 bytes at a time, and then stalls to load it.
+    Isa("avx2", 8, _AVX2, "x86_64", kernel_flags=("-mtune=skylake-avx512",)),
     Isa("neon", 4, (), "aarch64", ("KY_NEON",)),
     BASELINE,
 )

@@ -5,7 +5,7 @@ import platform
 import shlex
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -39,7 +39,8 @@ def prebuild(folder: Path, isas: Sequence[Isa] = ()) -> int:
         for it in sorted(sources, key=lambda it: -RECIPES[it.library].seconds)
     ]
     with ThreadPoolExecutor(usable_cores()) as pool, closing(scope):
-        return sum(pool.map(scope.call, jobs))
+        # One that this compiler cannot make does not stop the others.
+        return sum(it.result() for it in wait([pool.submit(scope.call, job) for job in jobs]).done)
 
 
 def _update(folder: Path, source: LibrarySource, toolchain: Toolchain, identity: str) -> bool:

@@ -10,7 +10,7 @@ from graphs import assert_right, sketch, write
 import kernelyard
 from kernelyard.backends.base.errors import SetupError
 from kernelyard.backends.c import family, isa, prebuild, prebuilt
-from kernelyard.backends.c.libraries import EMBEDDED, PRODUCTS, RECIPES, RUNTIME, STANDALONE
+from kernelyard.backends.c.libraries import EMBEDDED, PRODUCTS, RECIPES, RUNTIME, STANDALONE, Recipe
 from kernelyard.backends.c.prebuilt import LibrarySource
 from kernelyard.backends.c.toolchain import Toolchain
 from kernelyard.cache.memory import MEMORY
@@ -152,6 +152,14 @@ def test_an_outdated_one_is_replaced_and_a_foreign_one_removed(file, compiled):
     file.rename(file.with_name(file.name.replace(SOURCE.digest(), "0" * 16)))
     (file.parent / "ky_gone.so").touch()
     assert (found(), prebuild.prebuild(file.parent, [isa.BASELINE]), [*file.parent.iterdir()]) == (None, 1, [file])
+
+
+def test_one_that_fails_does_not_stop_the_others(file, monkeypatch):
+    monkeypatch.setitem(RECIPES, PRODUCTS, Recipe(("absent.c",), 100))
+    monkeypatch.setitem(prebuild.RECIPES, PRODUCTS, RECIPES[PRODUCTS])
+    with pytest.raises(SetupError, match=r"absent\.c"):
+        prebuild.prebuild(folder := file.parent.with_name("other"), [isa.BASELINE])
+    assert [it.name for it in folder.iterdir()] == [file.name]
 
 
 def test_doctor_says_which_are_missing(file, monkeypatch):
