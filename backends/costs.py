@@ -38,6 +38,8 @@ class Machine:
     """Whether the target has the primitive `FilterGradient`."""
     widest_attention: float = 0
     """The most features in a head of an attention that the target takes whole. Dynamic features count as infinite."""
+    attention_gradients: bool = False
+    """Whether it takes such an attention's gradients whole too."""
 
     def seconds(self, demand: Demand) -> float:
         return sum(price * amount for price, amount in zip(self.prices, demand, strict=True))

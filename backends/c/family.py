@@ -23,6 +23,7 @@ CPU = Machine(
     integer_products=True,
     filter_gradients=True,
     widest_attention=math.inf,
+    attention_gradients=True,
 )
 
 

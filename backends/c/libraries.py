@@ -37,7 +37,10 @@ RECIPES = {
     ),
     Library("ky_integers"): Recipe(("integers.c",), 0.8, lambda it: it.product and it.product.dtype == "uint8"),
     Library("ky_blocks"): Recipe(("blocks.c",), 0.7, lambda nest: nest.product and nest.product.op == "BlockMatMul"),
-    Library("ky_attend"): Recipe(("attention.c",), 1.0, lambda nest: nest.product and nest.product.attending),
+    Library("ky_attend"): Recipe(("attention.c",), 1.0, lambda nest: nest.product and nest.product.op == "Attention"),
+    Library("ky_attend_backward"): Recipe(
+        ("attention_gradients.c",), 0.9, lambda nest: nest.product and nest.product.op == "AttentionGrad"
+    ),
     **_matrices("float32"),
     **_matrices("float16"),
     **_matrices("bfloat16"),

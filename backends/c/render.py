@@ -35,6 +35,7 @@ _GEOMETRY_WORDS = {
     "IntegerMatMul": 18,
     "BlockMatMul": 20,
     "Attention": 30,
+    "AttentionGrad": 35,
 }
 _ZEROED = {"none": "KY_NO_ROWS", "hidden": "KY_HIDDEN_ROWS", "nan": "KY_NAN_ROWS"}
 _PACKING_WORDS = 5
@@ -156,7 +157,7 @@ def _nest(nest: Nest, turned: int, known: FixedNumbers | None, isa: Isa, functio
 def _attention(product: Product, how: Attending) -> str:
     factors = f"{{.dtype = KY_{product.dtype.upper()}, .left = {product.left}, .right = {product.right}}}"
     mask = f"{how.mask}, KY_{'BOOL_MASK' if how.mask_dtype == 'bool' else how.mask_dtype.upper()}"
-    rows = f"{how.causal:d}, {_ZEROED[how.zeroed]}, {how.logsumexp:d}"
+    rows = ", ".join([f"{how.causal:d}", _ZEROED[how.zeroed], f"{how.logsumexp:d}", *map(str, how.backward)])
     return f"(const ky_attention){{{factors}, {how.values}, {mask}, {rows}}}"
 
 

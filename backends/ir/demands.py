@@ -58,6 +58,12 @@ def _attention(result: Shape, query: Shape, key: Shape, value: Shape, mask: Shap
     yield from _broadcast((*query[:3], key[2]), mask)
 
 
+def _attention_grad(result: Shape, *operands: Shape, **_: Any) -> Iterator[Size]:
+    query, key, value, mask, dy, logsumexp, alignment = operands
+    yield from _attention(result, query, key, value, mask)
+    yield from _equal((value[3], *dy, *logsumexp, *alignment), (query[3], *query, *query[:3], *query[:3]))
+
+
 def _conv2d(result: Shape, x: Shape, weights: Shape, *encoding: Shape, groups: int, **_: Any) -> Iterator[Size]:
     yield from _equal((x[3],), (weights[3] * groups,))
     yield from (size * -1 + 1 for size in result[1:3])
@@ -78,6 +84,7 @@ RULES: dict[Callable[..., Shape], Callable[..., Iterable[Size]]] = {
     shapes.segment_put: _segment_put,
     shapes.matmul: _matmul,
     shapes.attention: _attention,
+    shapes.attention_grad: _attention_grad,
     shapes.conv2d: _conv2d,
     shapes.filter_gradient: lambda y, x, dy, **_: _equal(x[:1], dy[:1]),
     shapes.integer_conv: lambda y, *operands, **_: [size * -1 + 1 for size in y[1:3]],

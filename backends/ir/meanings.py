@@ -140,6 +140,23 @@ def matmul(a: Array, b: Array, transpose_a: bool, transpose_b: bool, panel: int,
     return (a.mT if transpose_a else a) @ logical
 
 
+def _for_each_head(x: Array, query: Array) -> Array:
+    return np.repeat(x, query.shape[1] // max(x.shape[1], 1), axis=1)
+
+
+def _scale(query: Array, scale: float | None) -> Any:
+    return 1 / np.sqrt(query.shape[3]) if scale is None else scale
+
+
+def _scores(
+    query: Array, key: Array, mask: Array, scale: float | None, causal: bool, cap: float = 0, fill: float | None = None
+) -> Any:
+    scores = query @ key.mT * _scale(query, scale)
+    scores = np.tanh(scores / cap) * cap if cap else scores
+    scores = np.where(mask, scores, -np.inf if fill is None else fill) if mask.dtype == bool else scores + mask
+    return np.where(np.tri(scores.shape[2], scores.shape[3], dtype=np.bool_), scores, -np.inf) if causal else scores
+
+
 def attention(
     query: Array,
     key: Array,
@@ -157,11 +174,8 @@ def attention(
 
     `zeroed` says which weights become 0 and not NaN: "none", those of a row that is all "hidden", or every "nan".
     """
-    key, value = (np.repeat(x, query.shape[1] // max(x.shape[1], 1), axis=1) for x in (key, value))
-    scores = query @ key.mT * (1 / np.sqrt(query.shape[3]) if scale is None else scale)
-    scores = np.tanh(scores / softcap) * softcap if softcap else scores
-    scores = np.where(mask, scores, -np.inf if fill is None else fill) if mask.dtype == bool else scores + mask
-    scores = np.where(np.tri(scores.shape[2], scores.shape[3], dtype=np.bool_), scores, -np.inf) if causal else scores
+    key, value = (_for_each_head(x, query) for x in (key, value))
+    scores = _scores(query, key, mask, scale, causal, softcap, fill)
     most = scores.max(3, keepdims=True, initial=-np.inf)
     most = np.where(most == -np.inf, 0, most) if zeroed == "hidden" else most
     powers = np.exp(scores - most)
@@ -169,6 +183,20 @@ def attention(
     weights = powers / total
     y = (np.where(np.isnan(weights), 0, weights) if zeroed == "nan" else weights) @ value
     return np.concatenate([y, most + np.log(total)], 3) if logsumexp else y
+
+
+def attention_grad(*operands: Array, scale: float | None, causal: bool) -> Any:
+    """For each head of keys: the gradients of the queries that share it, then of its keys, then of its values.
+
+    A row's `alignment` is the dot product of its result and that result's gradient.
+    """
+    query, key, value, mask, dy, logsumexp, alignment = operands
+    (batch, heads, keys, width), sharing = key.shape, query.shape[1] // max(key.shape[1], 1)
+    key, value = (_for_each_head(x, query) for x in (key, value))
+    weights = np.exp(_scores(query, key, mask, scale, causal) - logsumexp[..., None])
+    slopes = weights * (dy @ value.mT - alignment[..., None]) * _scale(query, scale)
+    shared = (x.reshape(batch, heads, sharing, keys, width).sum(2) for x in (slopes.mT @ query, weights.mT @ dy))
+    return np.concatenate([(slopes @ key).reshape(batch, heads, sharing * query.shape[2], width), *shared], 2)
 
 
 def unpacked(packed: Array, bits: int) -> Array:

@@ -36,7 +36,7 @@ class Primitive:
     kind: Kind
     operands: str
     """A letter each: `x` for data, all of one dtype; `b` for bool; `i` for an integer; `q` for bytes; `z` for bytes or
-    float32; `m` for a mask. `*` is any number of `x`."""
+    float32; `f` for float32; `m` for a mask. `*` is any number of `x`."""
     dtypes: frozenset[str]
     meaning: Callable[..., Any]
     shape: Callable[..., Shape] = shapes.broadcast
@@ -154,13 +154,24 @@ PRIMITIVES: dict[str, Primitive] = {
     ),
     "BlockMatMul": Primitive(Kind.PRODUCT, "xq", frozenset({"float32"}), meanings.block_matmul, shapes.block_matmul),
     "Attention": Primitive(Kind.PRODUCT, "xxxm", _PRODUCT_DTYPES, meanings.attention, shapes.attention, "float32"),
+    "AttentionGrad": Primitive(
+        Kind.PRODUCT, "xxxmxff", _PRODUCT_DTYPES, meanings.attention_grad, shapes.attention_grad, "float32"
+    ),
     "FilterGradient": Primitive(
         Kind.PRODUCT, "xx", frozenset({"float32"}), meanings.filter_gradient, shapes.filter_gradient
     ),
     "Conv2D": Primitive(Kind.PRODUCT, "xx", _PRODUCT_DTYPES, meanings.conv2d, shapes.conv2d, quantised="xqxx"),
 }
 
-PREFIXED = frozenset({"Attention", "BitCast", "SegmentProd", "SegmentMax", "SegmentMin", "SegmentPut", "SortKeys"})
+ATTENTIONS = frozenset({"Attention", "AttentionGrad"})
+PREFIXED = ATTENTIONS | frozenset({"BitCast", "SegmentProd", "SegmentMax", "SegmentMin", "SegmentPut", "SortKeys"})
 """The primitives that the op library, and so a file, calls `math.NAME`."""
 
-ROLE_DTYPES = {"b": BOOL, "i": INTEGERS, "m": BOOL | _PRODUCT_DTYPES, "q": _BYTES, "z": _BYTES | {"float32"}}
+ROLE_DTYPES = {
+    "b": BOOL,
+    "f": {"float32"},
+    "i": INTEGERS,
+    "m": BOOL | _PRODUCT_DTYPES,
+    "q": _BYTES,
+    "z": _BYTES | {"float32"},
+}

@@ -167,6 +167,15 @@ def attention(query: Shape, key: Shape, value: Shape, mask: Shape, *, logsumexp:
     return (*query[:3], value[3] + int(logsumexp))
 
 
+def attention_grad(
+    query: Shape, key: Shape, value: Shape, mask: Shape, dy: Shape, *of_rows: Shape, **_: object
+) -> Shape:
+    y = attention(query, key, value, mask, logsumexp=False)
+    fits = agree(query, y) and agree(dy, y) and all(agree(it, y[:3]) for it in of_rows)
+    _require(fits, "shapes {}, {}, {} and {} do not go with a result of {}", query, dy, *of_rows, y)
+    return key[0], key[1], derive("div", query[1], key[1]) * query[2] + 2 * key[2], query[3]
+
+
 def packed_matmul(
     a: Shape, codes: Shape, scales: Shape, zeros: Shape, transpose_b: bool, bits: int, block_size: int, zero_form: str
 ) -> Shape:

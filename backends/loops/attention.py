@@ -1,6 +1,7 @@
 """How an attention reads its operands: where they lie, behind the views that one stride for each axis can express."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +13,13 @@ from kernelyard.backends.loops.kernel import NO_BUFFER, Attending, AttentionGeom
 from kernelyard.backends.loops.roots import behind_reshapes
 
 _NOWHERE = (0,) * 5
+_PLAIN: dict[str, Any] = {"softcap": 0, "fill": None, "zeroed": "hidden", "logsumexp": False}
+"""What the gradients have no attributes for."""
 
 
 def attention_operands(op: Op, producers: Mapping[Tensor, Op]) -> tuple[tuple[Tensor, ...], AttentionGeometry]:
     """The tensors that must be in memory, and the sizes and strides in them. A mask that hides nothing is left out."""
-    (query, key, value, mask), how = op.inputs, op.attributes
+    (query, key, value, mask, *backward), how = op.inputs, _PLAIN | dict(op.attributes)
     operands = [_placed(x, x.shape, producers) for x in (query, key, value)]
     if not (mask.dtype == "bool" and (given := behind_reshapes(mask, producers)).is_scalar and given.value):
         operands.append(_placed(mask, (*query.shape[:3], key.shape[2]), producers))
@@ -25,14 +28,18 @@ def attention_operands(op: Op, producers: Mapping[Tensor, Op]) -> tuple[tuple[Te
     scale = features**-0.5 if how["scale"] is None and isinstance(features, int) and features else how["scale"]
     sizes = batch, heads, key.shape[1], queries, key.shape[2], features, value.shape[3]
     floats = -1 if scale is None else _bits(scale), _bits(how["softcap"]), _bits(how["fill"])
-    return sources, AttentionGeometry._make([*sizes, *(*places, _NOWHERE)[:4], *floats])
+    geometry = AttentionGeometry._make([*sizes, *(*places, _NOWHERE)[:4], *floats, ()])
+    if not backward:
+        return sources, geometry
+    upstream, place = _placed(backward[0], backward[0].shape, producers)
+    return (*sources, upstream, *backward[1:]), geometry._replace(upstream=place)
 
 
-def attending(op: Op, values: int, mask: int = NO_BUFFER) -> Attending:
-    how = op.attributes
-    return Attending(
-        values, mask, op.inputs[3].dtype, bool(how["softcap"]), how["causal"], how["zeroed"], how["logsumexp"]
-    )
+def attending(op: Op, values: int, *buffers: int) -> Attending:
+    """The buffers are the mask's, if it is read, and then those of the further operands."""
+    how, masks = _PLAIN | dict(op.attributes), len(buffers) - len(op.inputs[4:])
+    form = bool(how["softcap"]), how["causal"], how["zeroed"], how["logsumexp"]
+    return Attending(values, buffers[0] if masks else NO_BUFFER, op.inputs[3].dtype, *form, buffers[masks:])
 
 
 def _bits(number: float | None) -> int:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from kernelyard.backends.ir.dtypes import SUB_BYTE
 from kernelyard.backends.ir.graph import Op, Tensor
+from kernelyard.backends.ir.ops import ATTENTIONS
 from kernelyard.backends.ir.sizes import Shape, Size
 from kernelyard.backends.loops import index
 from kernelyard.backends.loops.attention import attending
@@ -144,7 +145,7 @@ def _held_as(dtype: str) -> str:
 
 def _product(op: Op, buffers: list[int]) -> Product:
     left, right, *parameters = buffers
-    if op.name == "Attention":
+    if op.name in ATTENTIONS:
         return Product(op.name, left, right, op.inputs[0].dtype, attending=attending(op, *parameters))
     if op.output.dtype == "int32":
         return Product(op.name, left, right, op.inputs[0].dtype, zero=parameters[0])

@@ -11,7 +11,7 @@ from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir.dtypes import FLOATS, HALVES, SUB_BYTE, computed_in, integer_range
 from kernelyard.backends.ir.graph import Op, Tensor
 from kernelyard.backends.ir.meanings import Array, identity
-from kernelyard.backends.ir.ops import PRIMITIVES, Kind
+from kernelyard.backends.ir.ops import ATTENTIONS, PRIMITIVES, Kind
 from kernelyard.backends.ir.sizes import Size, dense_strides
 from kernelyard.backends.loops import index
 from kernelyard.backends.loops.attention import attention_operands
@@ -340,7 +340,7 @@ class Fusion:
 
     def _product(self, op: Op, at: Index) -> Rule:
         self._claim(op, at)
-        if op.name == "Attention":
+        if op.name in ATTENTIONS:
             sources, self.draft.attention = attention_operands(op, self._scope.producers)
         else:
             sources, self.draft.geometry = factors(op, self._scope.producers)

@@ -84,10 +84,12 @@ class Attending(NamedTuple):
     causal: bool
     zeroed: str
     logsumexp: bool
+    backward: tuple[int, ...] = ()
+    """For an `AttentionGrad`, the buffers of its last three operands. The last two are dense."""
 
     @property
     def buffers(self) -> tuple[int, ...]:
-        return (self.values,) if self.mask == NO_BUFFER else (self.values, self.mask)
+        return self.values, *self.backward, *(() if self.mask == NO_BUFFER else (self.mask,))
 
 
 class Product(NamedTuple):
@@ -220,6 +222,8 @@ class AttentionGeometry(NamedTuple):
     """This and the next two are a float32's bits. Here, -1 stands for 1/√features, when that is dynamic."""
     softcap: int
     fill: int
+    upstream: tuple[Size, ...] = ()
+    """For an `AttentionGrad`, where the result's gradient lies."""
 
 
 class NestBinding(NamedTuple):

@@ -61,8 +61,9 @@ def _flops(ops: Iterable[Op], kernel: Kernel, binding: Binding) -> list[Size]:
         if it := bound.geometry:
             counts[product((it.batch, it.rows, it.columns, it.depth))] += 2
         elif (shape := bound.attention) and nest.product and nest.product.attending:
+            depth = 5 * shape.features if shape.upstream else shape.features + shape.value_features
             for pairs in _twice_the_pairs(shape.queries, shape.keys, nest.product.attending.causal):
-                counts[product((shape.batch, shape.heads, pairs, shape.features + shape.value_features))] += 1
+                counts[product((shape.batch, shape.heads, pairs, depth))] += 1
     return [size * count for size, count in counts.items() if count]
 
 

@@ -1,6 +1,7 @@
 """Scaled dot-product attention. Its operands have the axes batch, heads, positions and features."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from kernelyard.backends.base.errors import InputError
@@ -89,7 +90,9 @@ OPS["math.Attention"] = OpDefinition(_primitive, PRODUCT)
 
 
 def attention_in_parts(g: Writer, op: Op) -> Any:
-    """The primitive as products and a softmax, for where its own kernel cannot be had."""
+    """Either primitive as products and a softmax, for where its own kernel cannot be had."""
+    if op.name == "AttentionGrad":
+        return _gradients_in_parts(g, op)
     how = op.attributes
     query, key, value, mask = (Value(g, x) for x in op.inputs)
     key, value = (for_each_head(g, x, query) for x in (key, value))
@@ -119,21 +122,56 @@ def attention_grad(
     scale: float | None = None,
 ) -> Any:
     """The gradients of the query, the keys and the values."""
-    key, value = (for_each_head(g, x, query) for x in (shared_key, shared_value))
-    weights = g.Exp(_scores(g, query, key, mask, causal, scale) - g.Reshape(logsumexp, shape=[*logsumexp.shape, 1]))
-    alignment = summed(g, g.cast(dy, "float32") * g.cast(y, "float32"), [3])
+    operands = query, shared_key, shared_value
+    gradients = _gradients(g, operands, mask, dy, logsumexp, alignments(g, dy, y), causal=causal, scale=scale)
+    return tuple(g.cast(it, x.dtype) for it, x in zip(gradients, operands, strict=True))
+
+
+def alignments(g: Writer, dy: Value, y: Value) -> Any:
+    """Each row's dot product with its gradient."""
+    return summed(g, g.cast(dy, "float32") * g.cast(y, "float32"), [3], keep_dims=False)
+
+
+def _gradients(
+    g: Writer,
+    operands: Sequence[Value],
+    mask: Value | None,
+    dy: Value,
+    *of_rows: Value,
+    causal: bool,
+    scale: float | None,
+) -> list[Any]:
+    query, shared = operands[:2]
+    key, value = (for_each_head(g, x, query) for x in operands[1:])
+    logsumexp, alignment = (g.Reshape(x, shape=[*x.shape, 1]) for x in of_rows)
+    weights = g.Exp(_scores(g, query, key, mask, causal, scale) - logsumexp)
     centred = _product(g, dy, value, transpose_b=True) - alignment
     dscores = g.cast(weights * centred * _scale(g, query, scale), query.dtype)
 
-    def gathered(gradient: Value, shared: Value) -> Any:
-        batch, heads, *rest = shared.shape
-        if (groups := derive("div", query.shape[1], heads)) != 1:
-            gradient = g.ReduceSum(g.Reshape(gradient, shape=[batch, heads, groups, *rest]), axis=2)
-        return g.cast(gradient, shared.dtype)
+    def gathered(gradient: Value) -> Any:
+        if (groups := derive("div", query.shape[1], shared.shape[1])) == 1:
+            return gradient
+        return g.ReduceSum(g.Reshape(gradient, shape=[*shared.shape[:2], groups, *gradient.shape[2:]]), axis=2)
 
     dkey = _product(g, dscores, query, transpose_a=True)
     dvalue = _product(g, g.cast(weights, dy.dtype), dy, transpose_a=True)
-    return g.cast(_product(g, dscores, key), query.dtype), gathered(dkey, shared_key), gathered(dvalue, shared_value)
+    return [_product(g, dscores, key), gathered(dkey), gathered(dvalue)]
+
+
+def _gradients_primitive(call: Call) -> Tensor:
+    call.expect(7)
+    scale, causal = call.attribute("scale", float, None), call.attribute("causal", bool, False)
+    return call.emit("AttentionGrad", *map(call.tensor, range(7)), scale=scale, causal=causal)
+
+
+OPS["math.AttentionGrad"] = OpDefinition(_gradients_primitive, PRODUCT)
+
+
+def _gradients_in_parts(g: Writer, op: Op) -> Any:
+    query, key, value, *rest = (Value(g, x) for x in op.inputs)
+    dquery, *others = _gradients(g, (query, key, value), *rest, **op.attributes)
+    rows = derive("div", query.shape[1], key.shape[1]) * query.shape[2]
+    return g.Concat(g.reshape(dquery, [*key.shape[:2], rows, query.shape[3]]), *others, axis=2)
 
 
 @composite("nn.Rotary")

@@ -10,9 +10,9 @@ from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.costs import Machine
 from kernelyard.backends.ir.graph import Graph, Op, Tensor, fused_nodes
 from kernelyard.backends.ir.shapes import broadcast
-from kernelyard.backends.ir.sizes import Shape, product
+from kernelyard.backends.ir.sizes import Shape, derive, product
 from kernelyard.backends.loops.roots import behind_reshapes
-from kernelyard.orchestrator.ops.attention import attention_in_parts
+from kernelyard.orchestrator.ops.attention import alignments, attention_in_parts
 from kernelyard.orchestrator.ops.call import Call
 from kernelyard.orchestrator.ops.expression import Value, Writer
 from kernelyard.orchestrator.ops.slicing import Cut, cut
@@ -28,6 +28,10 @@ def keep_attention(graph: Graph, machine: Machine) -> Graph:
     if "nn.Attention" in names:
         read = {*graph.results, *(x for op in graph.ops for x in op.inputs)}
         graph = _rewritten(graph, "nn.Attention", lambda g, op: _whole(g, op, op.outputs[1] in read, machine))
+    if "nn.AttentionGrad" in names and machine.attention_gradients:
+        graph = _rewritten(graph, "nn.AttentionGrad", lambda g, op: _whole_gradients(g, op, machine))
+    if "AttentionGrad" in names and not machine.attention_gradients:
+        graph = _rewritten(graph, "AttentionGrad", lambda g, op: [attention_in_parts(g, op)])
     if not any(op.name == "Attention" for op in graph.ops):
         return graph
     makers = {op.output: op for op in graph.ops}
@@ -61,15 +65,23 @@ def _takes(machine: Machine, query: Tensor, value: Tensor) -> bool:
     return all(0 < width <= machine.widest_attention for width in widths)
 
 
-def _attend(g: Writer, query: Value, key: Value, value: Value, mask: Value | None, **attributes: Any) -> Value:
-    """The primitive, with a mask of any rank or none. Queries are broadcast to a mask that may have more rows."""
+def _with_four_axes(g: Writer, mask: Value | None) -> Any:
     mask = g.constant(True) if mask is None else mask
-    mask = g.reshape(mask, [*[1] * (4 - len(mask.shape)), *mask.shape])
-    query = g.expand(query, [*broadcast(query.shape[2:3], mask.shape[2:3]), 1])
-    plain = {"scale": None, "fill": None, "causal": False, "logsumexp": False, "softcap": 0.0, "zeroed": "none"}
+    return g.reshape(mask, [*[1] * (4 - len(mask.shape)), *mask.shape])
+
+
+def _finite(attributes: Mapping[str, Any]) -> dict[str, Any]:
     if not all(math.isfinite(it) for it in attributes.values() if isinstance(it, float)):
         raise InputError("a plan holds only finite attributes")
-    return g.primitive("Attention", query, key, value, mask, **plain | attributes)
+    return dict(attributes)
+
+
+def _attend(g: Writer, query: Value, key: Value, value: Value, mask: Value | None, **attributes: Any) -> Value:
+    """The primitive, with a mask of any rank or none. Queries are broadcast to a mask that may have more rows."""
+    mask = _with_four_axes(g, mask)
+    query = g.expand(query, [*broadcast(query.shape[2:3], mask.shape[2:3]), 1])
+    plain = {"scale": None, "fill": None, "causal": False, "logsumexp": False, "softcap": 0.0, "zeroed": "none"}
+    return g.primitive("Attention", query, key, value, mask, **plain | _finite(attributes))
 
 
 def _spelled(g: Writer, last: Op, patterns: Patterns, machine: Machine) -> list[Value]:
@@ -86,6 +98,16 @@ def _whole(g: Writer, op: Op, logsumexp: bool, machine: Machine) -> list[Value]:
     y = _attend(g, query, key, value, next(iter(mask), None), **op.attributes, zeroed="hidden", logsumexp=logsumexp)
     width = value.shape[3]
     return [cut(g, y, {3: Cut(0, width)}), cut(g, y, {3: Cut(width, 1)})] if logsumexp else [y]
+
+
+def _whole_gradients(g: Writer, op: Op, machine: Machine) -> list[Value]:
+    dy, query, key, value, y, logsumexp, *given = (Value(g, x) for x in op.inputs)
+    if query.shape[3] != value.shape[3] or not _takes(machine, query.tensor, value.tensor):
+        return []
+    mask, of_rows = _with_four_axes(g, next(iter(given), None)), (g.widened(logsumexp), alignments(g, dy, y))
+    stacked = g.primitive("AttentionGrad", query, key, value, mask, dy, *of_rows, **_finite(op.attributes))
+    rows, keys = derive("div", query.shape[1], key.shape[1]) * query.shape[2], key.shape[2]
+    return [cut(g, stacked, {2: it}) for it in (Cut(0, rows), Cut(rows, keys), Cut(rows + keys, keys))]
 
 
 def _settled(g: Writer, op: Op, makers: Mapping[Tensor, Op], machine: Machine) -> list[Value]:

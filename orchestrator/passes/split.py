@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kernelyard.backends.api import Failure, Rejected, Split
 from kernelyard.backends.ir.graph import Node, Op, Tensor, fused_nodes
-from kernelyard.backends.ir.ops import Kind
+from kernelyard.backends.ir.ops import ATTENTIONS, Kind
 from kernelyard.orchestrator.ops.attention import attention_in_parts
 from kernelyard.orchestrator.ops.call import Call
 from kernelyard.orchestrator.ops.expression import Writer
@@ -15,7 +15,7 @@ Placed = tuple[str, Sequence[Op], int | None]
 
 
 def can_split(node: Node) -> bool:
-    return len(node.ops) > 1 or node.ops[0].name == "Attention"
+    return len(node.ops) > 1 or node.ops[0].name in ATTENTIONS
 
 
 def split(node: Node, origins: Sequence[Op | None], failure: Failure) -> list[Node]:

@@ -7,7 +7,7 @@
  * are merged in order, so the result does not depend on the threads. */
 #include "attention_tiles.h"
 
-enum { FEW_ROWS = KY_LANES / 2, ENOUGH_TASKS = 32, LEAST_PART = 2 * KEYS };
+enum { FEW_ROWS = KY_LANES / 2, LEAST_PART = 2 * KEYS };
 
 typedef struct {
     attention it;
@@ -27,30 +27,17 @@ typedef struct {
     char *staging;
 } worker;
 
-KY_INLINE float *take(char **next, int64_t floats) {
-    float *taken = (float *)*next;
-    *next += (4 * floats + 63) & -64;
-    return taken;
-}
-
 /* Returns the bytes that it takes. */
 static int64_t lay_out(worker *own, const forward *job, char *start) {
     const int64_t width = padded(job->height), features = padded(job->it.shape.features);
     const int64_t widest = ky_max(features, job->pitch);
     char *next = start;
-    own->it = (strip){&job->it, .group = -1};
-    own->it.positions = (int32_t *)take(&next, width), own->kept = take(&next, ky_max(width, job->pitch));
-    own->it.most = take(&next, width), own->it.total = take(&next, width);
+    lay_out_strip(&own->it, &job->it, &next, width, widest);
+    own->kept = take(&next, ky_max(width, job->pitch)), own->turned = take(&next, KEYS * width);
     own->queries = take(&next, features * width), own->scores = take(&next, KEYS * width);
     own->sums = take(&next, job->pitch * width), own->block = take(&next, widest * width);
-    own->it.mask = take(&next, KEYS * width), own->turned = take(&next, KEYS * width);
-    own->it.lines = take(&next, KEYS * widest), own->it.sizes = take(&next, 2 * job->it.key_tiles);
     own->staging = (char *)take(&next, ky_ceil_div(job->it.call->staging, 4));
     return next - start;
-}
-
-KY_INLINE void fill(float *at, int64_t count, float value) {
-    for (int64_t k = 0; k < count; k += KY_LANES) VECTOR(at + k) = ky_f(value);
 }
 
 ROUTINE void cap(matrix scores, int64_t rows, int64_t columns, float limit) {
@@ -98,7 +85,8 @@ KY_INLINE ky_float32 dots(const float *query, matrix keys, int64_t count, int64_
     for (int first = 0; first < KY_LANES; first += 4) {
         const float *lines[4];
 #pragma GCC unroll 4
-        for (int k = 0; k < 4; k++) lines[k] = keys.at + ky_min(first + k, count - 1) * keys.pitch, sums[first + k] = ky_f(0);
+        for (int k = 0; k < 4; k++)
+            lines[k] = keys.at + ky_min(first + k, count - 1) * keys.pitch, sums[first + k] = ky_f(0);
         for (int64_t at = 0; at < features; at += KY_LANES)
 #pragma GCC unroll 4
             for (int k = 0; k < 4; k++)
@@ -118,7 +106,8 @@ static void attend_few(worker *own, int64_t pitch, int64_t key, int64_t count, i
     for (int64_t at = 0; at < count; at += KY_LANES)
         for (int64_t row = 0; row < rows->rows; row++) {
             const matrix some = {keys.at + at * keys.pitch, keys.pitch};
-            VECTOR(own->scores + row * KEYS + at) = dots(own->queries + row * features, some, count - at, features) * job->scale;
+            VECTOR(own->scores + row * KEYS + at) =
+                dots(own->queries + row * features, some, count - at, features) * job->scale;
         }
     if (job->softcap) cap((matrix){own->scores, KEYS}, rows->rows, count, job->softcap);
     for (int64_t row = 0; row < rows->rows; row++) {
@@ -184,7 +173,8 @@ static int merge(worker *own, const forward *plan, int64_t number, int64_t part)
             VECTOR(rows->total + at) += VECTOR(own->kept + at) * VECTOR(its + width + at);
         }
         for (int64_t row = 0; row < rows->rows; row++)
-            for (int64_t at = row * plan->pitch; at < row * plan->pitch + rows->job->shape.value_features; at += KY_LANES)
+            for (int64_t at = row * plan->pitch; at < row * plan->pitch + rows->job->shape.value_features;
+                 at += KY_LANES)
                 VECTOR(own->block + at) += VECTOR(its + 2 * width + at) * own->kept[row];
     }
     return 1;
@@ -215,7 +205,8 @@ static void conclude(worker *own, const forward *plan) {
         if (!job->how.logsumexp) continue;
         const ky_float32 most = VECTOR(rows->most + at);
         const ky_float32 spoilt = job->shape.keys ? most + (most - most) : most;
-        VECTOR(rows->most + at) = ky_log_float32(total) + (job->how.zeroed == KY_HIDDEN_ROWS ? shift_for(most) : spoilt);
+        VECTOR(rows->most + at) =
+            ky_log_float32(total) + (job->how.zeroed == KY_HIDDEN_ROWS ? shift_for(most) : spoilt);
     }
     for (int64_t row = 0; row < rows->rows; row++) {
         float *line = own->block + row * plan->pitch;
@@ -224,10 +215,8 @@ static void conclude(worker *own, const forward *plan) {
         if (share != share && job->how.zeroed == KY_NAN_ROWS) weigh_nothing(rows, line);
         if (job->how.logsumexp) line[features] = rows->most[row];
     }
-    for (int64_t column = 0; column < columns; column += KY_TILE)
-        job->services->finish(job->call, (ky_cursor){(char *)(own->block + column), 4 * plan->pitch, 4},
-                              rows->group * job->rows + rows->first, rows->rows, column,
-                              ky_min(KY_TILE, columns - column), own->staging);
+    hand_over(job, (matrix){own->block, plan->pitch}, rows->group * job->rows + rows->first, rows->rows, columns,
+              own->staging);
 }
 
 static void run_parts(const void *argument, int64_t begin, int64_t end, int thread) {
@@ -241,7 +230,8 @@ static void run_parts(const void *argument, int64_t begin, int64_t end, int thre
         const int64_t place = !job->how.causal ? turn : turn % 2 ? turn / 2 : plan->strips - 1 - turn / 2;
         const int64_t first = place * plan->height, tiles = job->key_tiles;
         begin_strip(&own.it, number / plan->strips, first, ky_min(plan->height, job->rows - first));
-        attend(&own, plan, tiles * part / plan->parts * KEYS, ky_min(tiles * (part + 1) / plan->parts * KEYS, job->shape.keys));
+        attend(&own, plan, tiles * part / plan->parts * KEYS,
+               ky_min(tiles * (part + 1) / plan->parts * KEYS, job->shape.keys));
         if (plan->parts == 1 || merge(&own, plan, number, part)) conclude(&own, plan);
     }
 }

@@ -8,6 +8,7 @@ enum {
     KEYS = 64,                          /* in a tile */
     QUERIES = KY_LANES == 16 ? 64 : 48, /* the most in a tile */
     PANEL = KY_LANES == 16 ? 4 : 3,     /* vectors whose sums fit in the registers, four rows at a time */
+    ENOUGH_TASKS = 32,                  /* fewer are cut into parts, for the threads to share */
 };
 
 /* See AttentionGeometry in loops/kernel.py. A mask's positions are the queries, and its features the keys. */
@@ -38,14 +39,33 @@ typedef struct {
 
 KY_INLINE int64_t padded(int64_t floats) { return (floats + KY_LANES - 1) & -KY_LANES; }
 
+KY_INLINE float *take(char **next, int64_t floats) {
+    float *taken = (float *)*next;
+    *next += (4 * floats + 63) & -64;
+    return taken;
+}
+
+KY_INLINE void fill(float *at, int64_t count, float value) {
+    for (int64_t k = 0; k < count; k += KY_LANES) VECTOR(at + k) = ky_f(value);
+}
+
 KY_INLINE float from_bits(int64_t bits) {
-    return (union { uint32_t bits; float number; }){bits}.number;
+    return (union {
+               uint32_t bits;
+               float number;
+           }){bits}
+        .number;
 }
 
 KY_INLINE operand locate(const ky_call *call, int buffer, const placement *it, int dtype) {
     const int size = dtype == KY_FLOAT32 ? 4 : dtype == KY_BOOL_MASK ? 1 : 2;
-    return (operand){ky_buffer(call, buffer) + it->offset * size, it->batch * size, it->head * size,
-                     it->position * size, it->feature * size, dtype, size};
+    return (operand){ky_buffer(call, buffer) + it->offset * size,
+                     it->batch * size,
+                     it->head * size,
+                     it->position * size,
+                     it->feature * size,
+                     dtype,
+                     size};
 }
 
 KY_INLINE float greatest(ky_float32 v) {
@@ -116,10 +136,12 @@ ROUTINE void transpose(matrix to, matrix from, int64_t rows, int64_t columns) {
         for (int64_t column = 0; column < columns; column += KY_LANES) {
             ky_int32 square[KY_LANES];
 #pragma GCC unroll 16
-            KY_FOR_LANES square[lane] = (ky_int32)VECTOR(from.at + (row + lane) * from.pitch + column);
+            KY_FOR_LANES
+                square[lane] = (ky_int32)VECTOR(from.at + (row + lane) * from.pitch + column);
             ky_transpose(square);
 #pragma GCC unroll 16
-            KY_FOR_LANES VECTOR(to.at + (column + lane) * to.pitch + row) = (ky_float32)square[lane];
+            KY_FOR_LANES
+                VECTOR(to.at + (column + lane) * to.pitch + row) = (ky_float32)square[lane];
         }
 }
 
@@ -155,11 +177,11 @@ KY_INLINE int64_t multiply_rows(const product *it, int64_t row, int64_t end, int
         }
         float *to = it->to.at + row * to_pitch + column;
         const float *kept = it->kept, scale = it->scale;
-#define EACH_SUM(value)                                                        \
-    _Pragma("GCC unroll 32") for (int k = 0; k < rows * vectors; k++) {        \
-        const int r = k / vectors, v = k % vectors;                            \
-        ky_float32 *old = (ky_float32 *)(to + r * to_pitch + v * KY_LANES);    \
-        *old = value;                                                          \
+#define EACH_SUM(value)                                                     \
+    _Pragma("GCC unroll 32") for (int k = 0; k < rows * vectors; k++) {     \
+        const int r = k / vectors, v = k % vectors;                         \
+        ky_float32 *old = (ky_float32 *)(to + r * to_pitch + v * KY_LANES); \
+        *old = value;                                                       \
     }
         if (kept) {
             EACH_SUM(ky_fma(*old, VECTOR(kept + column + v * KY_LANES), sums[r][v]))

@@ -4,6 +4,8 @@
 #pragma once
 #include "attention.h"
 
+enum { MOST_KEPT_BYTES = 8 << 20 };
+
 typedef struct {
     const ky_call *call;
     const ky_services *services;
@@ -13,6 +15,7 @@ typedef struct {
     float scale, softcap, fill;
     int64_t sharing, rows; /* a group's heads, and its rows */
     int64_t key_tiles;
+    int keeps;       /* whether a thread keeps its copies of a group's tiles, for the next strip */
     int mask_varies; /* from row to row of a group */
 } attention;
 
@@ -23,9 +26,10 @@ typedef struct {
     int64_t latest; /* of their positions */
     int32_t *positions;
     float *most, *total; /* each row's greatest score so far, and its sum of powers */
-    float *lines, *mask; /* a tile of keys or values; and one of the mask, with a row for each query */
+    float *lines, *mask; /* copies of keys and values; a tile of the mask, with a row for each query */
     float query_size;    /* their greatest magnitude, or negative until that is needed */
     float *sizes;        /* the same for each tile of the group's keys, and then of its values */
+    int32_t *copied;     /* for each of those tiles, whether its copy is kept */
 } strip;
 
 KY_INLINE void describe(attention *job, const ky_call *call, const ky_services *services) {
@@ -41,13 +45,23 @@ KY_INLINE void describe(attention *job, const ky_call *call, const ky_services *
     job->softcap = from_bits(shape->softcap), job->fill = from_bits(shape->fill);
     job->sharing = shape->key_heads ? shape->heads / shape->key_heads : 0, job->rows = job->sharing * shape->queries;
     job->key_tiles = ky_ceil_div(shape->keys, KEYS);
+    const int64_t widest = ky_max(shape->features, shape->value_features);
+    job->keeps = job->rows > QUERIES && 8 * shape->keys * padded(widest) <= MOST_KEPT_BYTES;
     job->mask_varies = (job->mask.position && shape->queries > 1) || (job->mask.head && job->sharing > 1);
+}
+
+/* For so many rows at most, each of so many floats. */
+KY_INLINE void lay_out_strip(strip *own, const attention *job, char **next, int64_t rows, int64_t pitch) {
+    *own = (strip){job, .group = -1, .positions = (int32_t *)take(next, rows)};
+    own->most = take(next, rows), own->total = take(next, rows), own->mask = take(next, KEYS * rows);
+    own->lines = take(next, 2 * KEYS * pitch * (job->keeps ? job->key_tiles : 1));
+    own->sizes = take(next, 2 * job->key_tiles), own->copied = (int32_t *)take(next, 2 * job->key_tiles);
 }
 
 KY_INLINE void begin_strip(strip *own, int64_t group, int64_t first, int64_t rows) {
     const attention *job = own->job;
     if (own->group != group)
-        for (int64_t k = 0; k < 2 * job->key_tiles; k++) own->sizes[k] = -1;
+        for (int64_t k = 0; k < 2 * job->key_tiles; k++) own->sizes[k] = -1, own->copied[k] = 0;
     own->group = group, own->first = first, own->rows = rows, own->query_size = -1, own->latest = 0;
     if (!job->how.causal) return;
     for (int64_t row = 0, position = first % job->shape.queries; row < padded(rows); row++) {
@@ -69,16 +83,20 @@ ROUTINE void read_strip(const strip *own, matrix to, const operand *x, int64_t r
     }
 }
 
-/* A tile of keys or values. It is copied unless its rows are whole vectors of floats that share no set of the cache. */
+/* A tile of keys or values. Rows that lie apart are copied if they are read often: they may share sets of the cache. */
 ROUTINE matrix read_tile(const strip *own, const operand *x, int64_t key, int64_t count, int64_t features) {
     const attention *job = own->job;
-    const int64_t heads = job->shape.key_heads;
+    const int64_t heads = job->shape.key_heads, of_values = x == &job->value;
     const char *at = x->at + own->group / heads * x->batch + own->group % heads * x->head + key * x->position;
-    const int spread = x->position % 512 || x->position == 4 * features || own->rows <= KY_LANES;
-    if (x->dtype == KY_FLOAT32 && x->feature == 4 && features % KY_LANES == 0 && spread)
+    const int near = x->position == 4 * features || job->rows <= KY_LANES || (!job->keeps && x->position % 512);
+    if (x->dtype == KY_FLOAT32 && x->feature == 4 && features % KY_LANES == 0 && near)
         return (matrix){(float *)at, x->position / 4};
-    const matrix copy = {own->lines, padded(features)};
-    read_rows(job->services, copy, x, at, count, features);
+    const int64_t pair = padded(job->shape.features) + padded(job->shape.value_features);
+    const matrix copy = {own->lines + job->keeps * key * pair + of_values * KEYS * padded(job->shape.features),
+                         padded(features)};
+    int32_t *copied = own->copied + of_values * job->key_tiles + key / KEYS;
+    if (!*copied) read_rows(job->services, copy, x, at, count, features);
+    *copied = job->keeps;
     return copy;
 }
 
@@ -147,14 +165,16 @@ ROUTINE void mask_scores(const strip *own, matrix scores, float *turned, int64_t
         const ky_bool inside = KY_LANE_NUMBERS < (int)(own->rows - at);
         if (has_mask && job.mask_varies)
             for (int64_t k = 0; k < count * scores.pitch; k += scores.pitch)
-                VECTOR(column + k) = masked(&job, VECTOR(column + k), ky_pick(inside, VECTOR(turned + at + k), ky_f(0)));
+                VECTOR(column + k) =
+                    masked(&job, VECTOR(column + k), ky_pick(inside, VECTOR(turned + at + k), ky_f(0)));
         else if (has_mask)
             for (int64_t k = 0; k < count; k++)
                 VECTOR(column + k * scores.pitch) = masked(&job, VECTOR(column + k * scores.pitch), ky_f(own->mask[k]));
         if (job.how.causal)
             for (int64_t k = 0; k < count; k++) {
                 const ky_bool seen = *(ky_int32 *)(own->positions + at) >= (int32_t)(key + k);
-                VECTOR(column + k * scores.pitch) = ky_pick(seen, VECTOR(column + k * scores.pitch), ky_f(-KY_INFINITY));
+                VECTOR(column + k * scores.pitch) =
+                    ky_pick(seen, VECTOR(column + k * scores.pitch), ky_f(-KY_INFINITY));
             }
     }
 }
@@ -162,4 +182,12 @@ ROUTINE void mask_scores(const strip *own, matrix scores, float *turned, int64_t
 /* Whether the causal rule hides any of these keys from any row. */
 KY_INLINE int crosses_diagonal(const strip *own, int64_t end) {
     return own->job->how.causal && end - 1 > (own->latest < own->rows + own->positions[0] - 1 ? 0 : own->positions[0]);
+}
+
+/* Runs the nest's own ops on some rows of results. */
+KY_INLINE void hand_over(const attention *job, matrix block, int64_t row, int64_t rows, int64_t columns,
+                         char *staging) {
+    for (int64_t column = 0; column < columns; column += KY_TILE)
+        job->services->finish(job->call, (ky_cursor){(char *)(block.at + column), 4 * block.pitch, 4}, row, rows,
+                              column, ky_min(KY_TILE, columns - column), staging);
 }

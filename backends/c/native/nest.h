@@ -97,6 +97,7 @@ typedef struct {
     int causal;
     enum { KY_NO_ROWS, KY_HIDDEN_ROWS, KY_NAN_ROWS } zeroed;
     int logsumexp;
+    int upstream, logsumexps, alignments; /* the gradients' further buffers */
 } ky_attention;
 
 /* A tile's columns are the last axis. A nest is called with `words` numbers: the axes' sizes, then each access's

@@ -36,13 +36,11 @@ def stitch(module: GraphModule, translation: Translation, programs: Sequence[tup
         return forward
     inputs = translation.graph.find_nodes(op="placeholder")
     sources = [(inputs.index(node), how, axis) for node, how, axis in translation.symbols.sources.values()]
-    launchers, limits, symbols = stitcher.launchers, translation.writer.limits, list(translation.symbols.sources)
+    launchers = stitcher.launchers
 
     @lru_cache(MOST_SHAPES)
     def fits(*sizes: int) -> bool:
-        dimensions = dict(zip(symbols, sizes, strict=True))
-        within = all(resolve(size, dimensions) <= most for size, most in limits)
-        return within and all(launcher.accepts(sizes) for launcher in launchers)
+        return all(launcher.accepts(sizes) for launcher in launchers)
 
     def dynamic(arguments: list[Any]) -> Any:
         sizes = [getattr(arguments[at], how)(axis) if how else arguments[at] for at, how, axis in sources]

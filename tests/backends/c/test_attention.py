@@ -8,7 +8,7 @@ import pytest
 import kernelyard
 from kernelyard.backends.base.errors import UsageError
 from kernelyard.backends.ir.dtypes import numpy_dtype
-from kernelyard.backends.ir.meanings import attention
+from kernelyard.backends.ir.meanings import attention, attention_grad
 
 PLAIN = {"scale": None, "softcap": 0.0, "fill": None, "causal": False, "zeroed": "hidden", "logsumexp": False}
 LEAST = float(np.finfo("f").min)
@@ -49,7 +49,7 @@ def random_mask(choose, rng, dtype, scores):
     )
 
 
-def random_operands(seed, dtype, mask_dtype):
+def random_operands(seed, dtype, mask_dtype, shapes=SHAPES):
     choose, rng = random.Random(seed).choice, np.random.default_rng(seed)
     sizes = {"b": choose([1, 2]), "g": choose([1, 1, 3]), "l": choose([1, 1, 2, 5, 12, 33, 70, 150])}
     sizes |= {
@@ -57,7 +57,7 @@ def random_operands(seed, dtype, mask_dtype):
         "s": choose([1, 7, 64, 65, 150, 300, 1100 if sizes["l"] < 40 else 3]),
     }
     sizes |= {"d": choose([1, 5, 16, 40, 128]), "e": choose([1, 7, 16, 32, 48, 83, 128])}
-    operands = [rng.standard_normal([sizes[it] for it in shape]).astype(numpy_dtype(dtype)) for shape in SHAPES]
+    operands = [rng.standard_normal([sizes[it] for it in shape]).astype(numpy_dtype(dtype)) for shape in shapes]
     if seed % 3 == 0:
         x = choose(operands)
         x[tuple(rng.integers(x.shape))] = choose([np.nan, np.inf, -np.inf])
@@ -88,6 +88,32 @@ def test_random_forms_and_sizes(warm_cache, any_cpu):
             operands = random_operands(seed, dtype, mask_dtype)
             found, expected = called(call, operands, mask_dtype, order), expected_of(operands, attributes)
             np.testing.assert_allclose(found, expected, rtol=1e-4, atol=3e-5, err_msg=f"seed {seed}")
+
+
+def test_gradients_in_random_forms_and_sizes(warm_cache, any_cpu):
+    (target, adopt), graphs = any_cpu, []
+    forms = [("float32", "float32", True), ("float16", "bool", False)]
+    shapes = SHAPES[0], SHAPES[1], SHAPES[1], SHAPES[0]
+    for dtype, mask_dtype, causal in forms:
+        g = kernelyard.Graph()
+        q, k, v, dy = (g.input(name, shape, dtype) for name, shape in zip("qkvy", shapes, strict=True))
+        mask, of_rows = g.input("mask", ["mb", "mh", "ml", "ms"], mask_dtype), (g.input(it, [*"bhl"]) for it in "ea")
+        g.output(g.math.AttentionGrad(q, k, v, mask, dy, *of_rows, causal=causal))
+        graphs.append(g)
+    programs = kernelyard.build(graphs, target=target, cache_dir=warm_cache, strict=True).programs
+    for program, (dtype, mask_dtype, causal) in zip(programs, forms, strict=True):
+        call = adopt(program)
+        for seed in range(18 if call is program else 4):
+            q, k, v, dy, mask = random_operands(seed, dtype, mask_dtype, shapes)
+            y = expected_of([q, k, v, mask], {"causal": causal, "logsumexp": True}).transpose(0, 2, 1, 3)
+            with np.errstate(all="ignore"):
+                of_rows = y[..., -1].astype("f", "C"), (y[..., :-1] * dy).sum(3).astype("f", "C")
+                wide = (x if x.dtype == bool else x.astype("d") for x in (q, k, v, mask, dy, *of_rows))
+                expected = attention_grad(*wide, scale=None, causal=causal)
+            largest = abs(expected[np.isfinite(expected)]).max(initial=1)
+            np.testing.assert_allclose(
+                call(q, k, v, dy, mask, *of_rows)[0], expected, rtol=1e-4, atol=1e-5 * largest, err_msg=f"seed {seed}"
+            )
 
 
 @pytest.fixture(scope="module")

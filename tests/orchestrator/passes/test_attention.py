@@ -12,6 +12,7 @@ from kernelyard.backends.api import Rejected
 from kernelyard.backends.c.backend import CBackend
 from kernelyard.backends.c.family import CPU
 from kernelyard.backends.ir.evaluate import evaluate
+from kernelyard.backends.ir.ops import Kind
 from kernelyard.orchestrator.frontends.files import read_sources
 from kernelyard.orchestrator.passes.cluster import OpFilter
 from kernelyard.orchestrator.passes.fuse import fuse
@@ -157,6 +158,21 @@ def test_it_is_one_op_that_reads_its_operands_where_they_lie(define):
 @pytest.mark.parametrize("define", [weights_returned, scores_read_twice, over_the_queries, two_layers])
 def test_what_only_looks_like_one_is_left(define):
     assert "Attention" not in [op.name for op in fuse(graph_of(define), CPU, OpFilter()).ops]
+
+
+def test_gradients_are_one_op_too():
+    def define(g):
+        q, k, v, mask = heads(g, "q", "l"), heads(g, "k", count=2), heads(g, "v", count=2), g.input("m", ["l", "s"])
+        forward = g.nn.Attention(q, k, v, mask, causal=True)
+        *others, last = g.nn.AttentionGrad(heads(g, "dy", "l"), q, k, v, *forward, mask, causal=True)
+        g.output(*others)
+        return last
+
+    before = graph_of(define)
+    after = fuse(before, CPU, OpFilter())
+    assert [op.name for op in after.ops if op.kind is Kind.PRODUCT] == ["Attention", "AttentionGrad"]
+    assert_same(before, after)
+    assert_same(before, fuse(after, replace(CPU, attention_gradients=False), OpFilter()))
 
 
 def test_a_target_may_take_only_narrow_heads():

@@ -3,15 +3,11 @@
 from typing import Any
 
 from kernelyard.backends.ir.dtypes import FLOATS
-from kernelyard.backends.ir.sizes import product
 from kernelyard.orchestrator.frontends.pytorch.lowerings.arithmetic import scaled
 from kernelyard.orchestrator.frontends.pytorch.lowerings.table import lowers, require
 from kernelyard.orchestrator.frontends.pytorch.lowerings.writer import AtenWriter, all_axes
 from kernelyard.orchestrator.ops.expression import Value
 from kernelyard.orchestrator.ops.reductions import summed
-
-_MOST_SCORES = 2**28
-"""For an attention's gradients we hold all its scores in memory, and PyTorch's kernel does not."""
 
 
 @lowers("mm bmm")
@@ -67,5 +63,4 @@ def attention_backward(
     **keywords: Any,
 ) -> Any:
     mask, attributes = _attending(g, query, key, *rest, **keywords)
-    g.limit(product(query.shape[:3]) * key.shape[2], _MOST_SCORES)
     return g.nn.AttentionGrad(dy, query, key, value, y, logsumexp, mask, **attributes)

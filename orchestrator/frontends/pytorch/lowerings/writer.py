@@ -42,7 +42,6 @@ class AtenWriter(Writer):
     def __init__(self, on_gpu: bool) -> None:
         super().__init__(Call([], {}, ""))
         self.on_gpu = on_gpu
-        self.limits: set[tuple[Size, int]] = set()
 
     @property
     def ops(self) -> list[Op]:
@@ -106,13 +105,6 @@ class AtenWriter(Writer):
         """One of the two may be a Python number."""
         dtype = (yes if isinstance(yes, Value) else no).dtype
         return self.primitive("Select", condition, self.cast(yes, dtype), self.cast(no, dtype))
-
-    def limit(self, size: Size, most: int) -> None:
-        """Leave the op to PyTorch if the size is larger or, for a dynamic size, each call in which it is."""
-        if isinstance(size, Dynamic):
-            self.limits.add((size, most))
-        else:
-            require(size <= most, f"a size of {size}")
 
     def check(self, fault: Value, error: type[Exception], message: str) -> None:
         """Have the call raise if any element of `fault` is true."""
