@@ -77,7 +77,7 @@ static int least_exponent(halves least) {
 /* The pairs of one line that is dense along the depth, of which `rest` remains. */
 KY_INLINE ky_int32 pairs_along(const char *from, int64_t rest) {
     if (rest >= 2 * KY_LANES) return KY_WHOLE(32, from);
-    return (ky_int32)__builtin_ia32_loaddquhi512_mask((const short *)from, (halves){0}, (1u << rest) - 1);
+    return (ky_int32)__builtin_ia32_loaddquhi512_mask((const void *)from, (halves){0}, (1u << rest) - 1);
 }
 
 /* A pair from each of `n` lines that lie side by side. */
