@@ -11,7 +11,7 @@ from kernelyard.backends.loops.kernel import Geometry, Product
 from kernelyard.backends.plan.packing import Packing
 
 _WIDTH = 16  # LINE in native/matrices.h
-_LEAST_ELEMENTS = 2**12
+_LEAST_ELEMENTS = 2**10
 
 
 def float_panels(product: Product, geometry: Geometry, buffers: Sequence[Tensor], isa: Isa) -> Packing | None:
@@ -25,7 +25,7 @@ def float_panels(product: Product, geometry: Geometry, buffers: Sequence[Tensor]
     whole = offset == 0 and (geometry.batch == 1 or between == outer == 0) and strides in ([columns, 1], [1, depth])
     if not whole or columns < _WIDTH or depth * columns < _LEAST_ELEMENTS:
         return None
-    packed = geometry._replace(right_strides=(0, columns, 1), panel=_WIDTH)
+    packed = geometry._replace(right_strides=(0, columns, 1), panel=-_WIDTH)
     return Packing(packed, (product.right,), _panels, (depth, columns, strides[1] != 1))
 
 
@@ -33,4 +33,8 @@ def _panels(weights: Array, depth: int, columns: int, transposed: bool) -> list[
     matrix = weights.reshape(columns, depth).T if transposed else weights.reshape(depth, columns)
     whole = columns - columns % _WIDTH
     panels = matrix[:, :whole].reshape(depth, -1, _WIDTH).swapaxes(0, 1)
-    return [panels if whole == columns else np.concatenate([panels, matrix[:, whole:]], axis=None)]
+    if whole == columns:
+        return [panels]
+    padded = np.zeros((len(panels) + 1, depth, _WIDTH), weights.dtype)
+    padded[:-1], padded[-1, :, : columns - whole] = panels, matrix[:, whole:]
+    return [padded]

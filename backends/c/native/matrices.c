@@ -77,8 +77,7 @@ static const float *panel_at(const matrix_job *job, scratch *own, const block *p
 #if defined CODES
     return decode_panel(job, own->right, place->column + column, columns, start, work->depth), own->right;
 #endif
-    if (SIZE == 4 && shape->panel == LINE && columns % LINE == 0)
-        return work->apart = LINE * shape->depth, (const float *)from.at;
+    if (SIZE == 4 && shape->panel == PACKED) return work->apart = LINE * shape->depth, (const float *)from.at;
     if (shape->panel) {
         const char *matrix = moved(place->right, -place->column, 0).at;
         return repack_panel(own->right, shape, matrix, place->column + column, columns, start, work->depth), own->right;
@@ -136,7 +135,7 @@ KY_INLINE int is_small(const geometry *shape) {
 static void multiply_block(const matrix_job *job, scratch *own, const block *place, const block *following) {
     const geometry *shape = &job->shape;
     /* One row reads packed weights in long runs, which the processor prefetches better by itself. */
-    const int looks_ahead = !is_small(shape) && !(shape->panel == LINE && place->rows == 1);
+    const int looks_ahead = !is_small(shape) && !(shape->panel == PACKED && place->rows == 1);
     int64_t start = 0;
     do {
         const int64_t depth = ky_min(job->slice, shape->depth - start), last = start + depth == shape->depth;
@@ -230,8 +229,8 @@ static void choose_blocks(matrix_job *job, int threads) {
     const int64_t rows = flipped ? shape->columns : shape->rows, columns = flipped ? shape->rows : shape->columns;
     const int64_t unit = thin ? LINE : PANEL;
     /* A block is long in the direction that shares the cost of packing. */
-    const int64_t tallest = shape->panel == LINE ? MOST_ROWS / 2 : MOST_ROWS;
-    int64_t widest = left_is_in_place(job) && (shape->panel != LINE || rows <= FEW_ROWS) ? PANEL : 4 * PANEL;
+    const int64_t tallest = shape->panel == PACKED ? MOST_ROWS / 2 : MOST_ROWS;
+    int64_t widest = left_is_in_place(job) && (shape->panel != PACKED || rows <= FEW_ROWS) ? PANEL : 4 * PANEL;
     /* With one slice, no panel's sums are kept while the others are done. */
     if (!left_is_in_place(job) && shape->depth <= job->slice) widest = 16 * PANEL;
     if (rows <= FEW_ROWS && (thin || shape->depth <= job->slice)) widest = KY_TILE / (int)rows / PANEL * PANEL;
@@ -259,7 +258,7 @@ int ROUTINE(const ky_call *call, const ky_services *services) {
     geometry *shape = &job.shape;
     if (!shape->batch || !shape->rows || !shape->columns) return 1;
     /* These lead to the start of any panel that is a LINE wide, and down it. */
-    if (shape->panel) shape->right_column = shape->depth, shape->right_depth = shape->panel;
+    if (shape->panel) shape->right_column = shape->depth, shape->right_depth = LINE;
     merge_batch(shape);
     choose_method(&job);
     job.spills = call->nest->rank == 2 && shape->depth >= SHALLOW &&

@@ -18,6 +18,7 @@ enum {
     PANEL = 4 * LINE,   /* the columns of the right operand that are taken at a time, */
     SLICE = 384,        /* and the most of the depth */
     PITCH = SLICE + 16, /* between packed rows of the left operand, so that they do not share cache sets */
+    PACKED = -LINE,     /* as a geometry's `panel`: panels of a LINE, of which the last is padded with zeros */
     MOST_ROWS = 384,
     MOST_SUMS = MOST_ROWS * 4 * PANEL,
     FEW_ROWS = 24,

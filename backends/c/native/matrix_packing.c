@@ -65,7 +65,7 @@ static void pack_panel(float *to, operand from, int64_t columns, int64_t depth) 
                     load_floats(moved(from, at, k).at, ky_lanes(columns - at));
 }
 
-/* From a whole matrix that is stored in panels of another width, or whose last one is narrower. */
+/* From a whole matrix that is stored in panels of its own. */
 static void repack_panel(float *to, const geometry *shape, const char *from, int64_t column, int64_t columns,
                          int64_t start, int64_t depth) {
     for (int64_t at = 0, count; at < columns; at += count) {
