@@ -188,7 +188,8 @@ class Geometry(NamedTuple):
     """Along batch, depth and columns. In a convolution, the depth's is along the channels: 1, or if the window's taps
     come last in memory, their number."""
     panel: int
-    """If not 0, the right operand is stored as row-major panels of this many columns."""
+    """If not 0, the right operand is stored as row-major panels of this many columns. If negative, it has been
+    packed, in a layout that the backend knows by this number."""
     placing: tuple[Size, Size, Size, Size, Size]
     """The batch strides hold within runs of so many matrices; then each operand's stride between runs; then each
     operand's offset."""

@@ -25,6 +25,7 @@ enum {
     SHALLOW = 16,                       /* a depth below which multiplying is the least of the work */
     FEW_MULTIPLES = SIZE == 4 ? 8 : 12, /* the most rows that are done by multiples */
     LEAST_SPILLED = 65536,              /* elements of a result */
+    CACHE_BYTES = 1 << 20,              /* roughly, in a core's second level */
     SMALL_BYTES = 32768,                /* of a right operand that is likely to be cached */
 };
 
@@ -34,6 +35,10 @@ static block block_number(const matrix_job *job, int64_t number) {
     block it = {{ky_buffer(job->call, product->left), shape->left_row * SIZE, shape->left_depth * SIZE},
                 {ky_buffer(job->call, product->right), shape->right_column * SIZE, shape->right_depth * SIZE}};
     int64_t left = shape->left_offset, right = shape->right_offset;
+    if (job->backwards) {
+        const int64_t count = job->across, thread = ((number + 1) * job->threads - 1) / count;
+        number = count * thread / job->threads + count * (thread + 1) / job->threads - 1 - number;
+    }
     if (number) {
         const int64_t line = number / job->across;
         it.batch = line / job->down, it.row = line % job->down * job->height;
@@ -222,6 +227,22 @@ static int64_t part_size(int64_t length, int64_t most, int64_t unit) {
     return ky_round_up(length <= most ? length : ky_ceil_div(length, ky_ceil_div(length, most)), unit);
 }
 
+/* Whether these are the weights of a recurrent cell, perhaps, and a thread's share of them nearly fits its cache. */
+static int nearly_fits(const matrix_job *job, int threads) {
+    const geometry *shape = &job->shape;
+    const int64_t bytes = shape->depth * shape->columns * SIZE;
+    return shape->batch == 1 && shape->rows <= STRIP && !job->flipped && job->method != BY_MULTIPLES &&
+           bytes > threads * CACHE_BYTES / 2 && bytes < threads * CACHE_BYTES * 4;
+}
+
+/* Each step of a recurrent cell starts with the weights that the last one ended with, which are still cached. */
+static int turns_back(const char *weights) {
+    static const char *_Atomic gone_through;
+    const int again = gone_through == weights;
+    gone_through = again ? 0 : weights;
+    return again;
+}
+
 /* Few blocks are cut further until the threads get equal shares. */
 static void choose_blocks(matrix_job *job, int threads) {
     const geometry *shape = &job->shape;
@@ -236,6 +257,8 @@ static void choose_blocks(matrix_job *job, int threads) {
     if (rows <= FEW_ROWS && (thin || shape->depth <= job->slice)) widest = KY_TILE / (int)rows / PANEL * PANEL;
     if (rows <= FEW_ROWS && threads > 1 && job->method != BY_MULTIPLES)
         widest = ky_min(widest, ky_round_up(ky_ceil_div(shape->batch * columns, (thin ? 2 : 8) * threads), unit));
+    if (nearly_fits(job, threads))
+        widest = ky_min(widest, ky_round_up(CACHE_BYTES / 8 / SIZE / shape->depth + 1, unit));
     int64_t down = ky_ceil_div(rows, tallest), across = columns <= widest ? 1 : ky_ceil_div(columns, widest);
     for (int64_t count; threads > 1 && (count = shape->batch * down * across) < 8 * threads && count % threads;) {
         const int64_t height = rows / down, width = columns / across;
@@ -271,6 +294,8 @@ int ROUTINE(const ky_call *call, const ky_services *services) {
     choose_blocks(&job, ky_threads_for(call->threads, cycles, call->threads));
     const int64_t blocks = shape->batch * job.down * job.across;
     const int threads = ky_threads_for(blocks, cycles, call->threads);
+    job.threads = threads,
+    job.backwards = nearly_fits(&job, threads) && turns_back(ky_buffer(call, call->nest->product->right));
     job.thread_bytes = sizeof(scratch) + call->staging;
     if (!(job.workspace = services->workspace(threads * job.thread_bytes))) return 0;
     services->parallel(multiply_blocks, &job, blocks, cycles, threads);

@@ -52,6 +52,7 @@ typedef struct {
     int spills;                          /* whether the result is too large to stay cached */
     int64_t slice;                       /* of the depth */
     int64_t height, width, across, down; /* of a block, and how many there are */
+    int threads, backwards;              /* whether each thread's share of the blocks is taken from its end */
     char *workspace;
     int64_t thread_bytes;
 } matrix_job;

@@ -94,6 +94,18 @@ def test_packed_weights_serve_any_number_of_rows(warm_cache, cpu_target, transpo
             assert_array_equal(program(x)[0], x @ matrix)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_weights_that_are_used_again_and_again_give_the_same_sums(build_graphs, threads):
+    def define(g):
+        return g.MatMul(g.input(2, 400), g.input(1601, 400), transpose_b=True)
+
+    [program] = build_graphs({"cell": define}, threads=threads).values()
+    generator = np.random.default_rng(0)
+    weights = generator.integers(-4, 5, (1601, 400)).astype("f")
+    for x in generator.integers(-4, 5, (3, 2, 400)).astype("f"):
+        assert_array_equal(program(x, weights)[0], x @ weights.T)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_products_of_bfloat16_keep_denormals(build_graphs, cpu_target, transposed):
     def define(g):
