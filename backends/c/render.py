@@ -148,8 +148,6 @@ def _nest(nest: Nest, turned: int, known: FixedNumbers | None, isa: Isa, functio
             fields = f"{product.op == 'IntegerConv':d}, 0, {product.left}, {product.right}, .zeros = {product.zero}"
         if code := product.encoding:
             fields += f", {_decoder(code, functions)}, {code.bits}, {code.scales}, {code.zeros}"
-            if code.bits == 8 and code.zero_form == "float":
-                fields += ", KY_SIGNED" if code.dtype == "int8" else ", KY_UNSIGNED"
         lines.append(f"     .product = &(const ky_product){{{fields}}},")
     return [*lines, "    },"]
 

@@ -86,7 +86,6 @@ typedef struct {
     int left, right;
     ky_decoder *decode; /* if the right operand is quantised */
     int bits, scales, zeros;
-    enum { KY_UNSIGNED = 1, KY_SIGNED } bytes; /* if its codes are bytes, and its zero points floats */
 } ky_product;
 
 /* What an attention's nest has for its product. See Attending in loops/kernel.py. */
