@@ -5,7 +5,7 @@
 #include "dots.h"
 
 enum {
-    FEW_ROWS = 3,
+    FEW_ROWS = 4,
     WIDE = 64,           /* the columns of a task */
     MOST_COLUMNS = 1024, /* that are finished together, of a few rows */
     TOGETHER = 48,       /* the rows that are, of many */
@@ -97,42 +97,56 @@ KY_INLINE ky_int32 zeros_of(const char *end, const int v, int bias) {
     return (bias - ky_widen_8(KY_WHOLE(8, end - PANEL + v * KY_LANES))) & 0xffff;
 }
 
-/* One row by some panels. */
+/* One row by some panels. A block has so many `lines` of codes, and so many `together` are unrolled. */
 KY_INLINE void stream_row(const block_job *job, float *sums, const char *record, int64_t panels, int64_t row,
-                          const int bits, const dot_method method) {
-    const int64_t lines = job->shape.block * bits / 32, length = job->record, apart = job->rows;
+                          const int64_t lines, const int together, const int bits, const dot_method method) {
+    const int64_t length = job->record, apart = job->rows;
     const int dtype = job->shape.scale_dtype, has_zeros = job->shape.has_zeros, bias = job->bias;
+    const int later = bits == 4 && method == FUSED && !bias_of(method) ? 4 : 0; /* the high codes' shift */
     for (; panels--; sums += PANEL) {
         const int8_t *left = job->bytes + row * job->pitch;
         const rounding *own = job->roundings + row;
         ky_float32 totals[PANEL_VECTORS];
         UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) totals[v] = ky_f(0);
-        for (int64_t block = job->blocks; block--; own += apart, record += length) {
+        for (int64_t block = job->blocks; block--; own += apart, record += length, left += lines * 32 / bits) {
             ky_int32 parts[2][PANEL_VECTORS];
             EACH_TOTAL(2, PANEL_VECTORS) parts[row][v] = (ky_int32){0};
-            const char *line = record, *end = record + lines * STEP;
-            do {
-                EACH_TOTAL(2, PANEL_VECTORS) {
-                    const ky_int32 codes = in_panels(line + row * STEP, 0, v);
-                    if (!v) __builtin_prefetch(line + row * STEP + AHEAD, 0, 2);
+            for (int64_t first = 0; first < lines; first += together) EACH_TOTAL(together, PANEL_VECTORS) {
+                    const char *line = record + (first + row) * STEP;
+                    const int8_t *bytes = left + (first + row) * (32 / bits);
+                    ky_int32 codes = in_panels(line, 0, v);
+                    if (!v) __builtin_prefetch(line + AHEAD, 0, 2);
                     if (bits == 8) {
-                        parts[row][v] = dot(parts[row][v], biased(codes, method), four_bytes(left + 4 * row), method);
+                        parts[row % 2][v] = dot(parts[row % 2][v], biased(codes, method), four_bytes(bytes), method);
                     } else {
-                        parts[0][v] = dot(parts[0][v], codes & 0x0f0f0f0f, four_bytes(left + 8 * row), method);
-                        parts[1][v] = dot(parts[1][v], codes >> 4 & 0x0f0f0f0f, four_bytes(left + 8 * row + 4), method);
+                        IN_REGISTER(codes);
+                        const ky_int32 high = codes >> (4 - later) & (int32_t)(0x0f0f0f0fu << later);
+                        parts[0][v] = dot(parts[0][v], codes & 0x0f0f0f0f, four_bytes(bytes), method);
+                        parts[1][v] = dot(parts[1][v], high, four_bytes(bytes + 4), method);
                     }
                 }
-            } while (left += 64 / bits, (line += 2 * STEP) < end);
-            __builtin_prefetch(end + AHEAD, 0, 2);
+            const char *scales = record + lines * STEP;
+            __builtin_prefetch(scales + AHEAD, 0, 2);
             UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
-                ky_int32 start = ky_splat_int32(own->start);
-                if (has_zeros) start = dot_halves(start, zeros_of(record + length, v, bias));
-                const ky_int32 total = start + whole(parts[0][v], method) + whole(parts[1][v], method);
-                totals[v] = ky_fma(ky_convert(total, ky_float32), scales_of(end, v, dtype) * own->scale, totals[v]);
+                ky_int32 total = ky_splat_int32(own->start);
+                if (has_zeros) total = dot_halves(total, zeros_of(record + length, v, bias));
+                total += whole(parts[0][v], method) + (whole(parts[1][v], method) >> later);
+                totals[v] = ky_fma(ky_convert(total, ky_float32), scales_of(scales, v, dtype) * own->scale, totals[v]);
             }
         }
-        UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)((ky_float32 *)sums)[v] = totals[v];
+        UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) KY_WHOLE(32, sums + v * KY_LANES) = (ky_int32)totals[v];
     }
+}
+
+KY_INLINE void stream(const block_job *job, float *sums, const char *record, int64_t panels, int64_t row,
+                      const dot_method method) {
+    const int64_t lines = job->shape.block * job->shape.bits / 32;
+    if (method != PAIRED && method != NARROW && job->shape.bits == 8)
+        stream_row(job, sums, record, panels, row, lines, 4, 8, method);
+    else if (method != PAIRED && method != WIDENED && lines == 4)
+        stream_row(job, sums, record, panels, row, 4, 4, 4, method);
+    else
+        stream_row(job, sums, record, panels, row, lines, 2, 4, method);
 }
 
 static void unpack(const block_job *job, ky_int32 *to, const char *record, int64_t records) {
@@ -189,6 +203,7 @@ KY_INLINE void multiply_strip(const block_job *job, float *sums, const char *lin
         else if (method == NARROW)
             EACH_TOTAL(rows, vectors) totals[row][v] = whole(totals[row][v], method) + own[row].start;
 #undef START
+        __asm__("" : "+r"(sums)); /* or the compiler keeps a second copy of them */
         ky_float32 scales[STRIP_VECTORS];
         UNROLLED for (int v = 0; v < vectors; v++) scales[v] = (ky_float32)in_panels(header, pitch, v);
         UNROLLED for (int row = 0; row < rows; row++) {
@@ -207,13 +222,9 @@ typedef struct {
     int rows, columns;
 } multiplier;
 
-/* Only FUSED takes codes of either width. */
 #define MULTIPLIER(method, rows, vectors)                                                                              \
     static void stream_##method(const block_job *job, float *sums, const char *record, int64_t panels, int64_t row) {  \
-        if (method == PAIRED || method == NARROW || job->shape.bits == 4)                                              \
-            stream_row(job, sums, record, panels, row, 4, method);                                                     \
-        else                                                                                                           \
-            stream_row(job, sums, record, panels, row, 8, method);                                                     \
+        stream(job, sums, record, panels, row, method);                                                                \
     }                                                                                                                  \
     static void strip_##method(const block_job *job, float *sums, const char *line, int64_t first, lookahead *ahead) { \
         multiply_strip(job, sums, line, first, ahead, rows, vectors, method);                                          \

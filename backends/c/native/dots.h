@@ -63,6 +63,12 @@ __asm__(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24
         ".equ .Lky_v\\n, \\n\n.endr");
 #endif
 
+#if defined __AVX2__
+#define IN_REGISTER(x) __asm__("" : "+v"(x))
+#else
+#define IN_REGISTER(x)
+#endif
+
 /* In each lane, the sum of the products of its two signed halves. */
 KY_INLINE ky_int32 dot_halves(ky_int32 a, ky_int32 b) {
 #if defined __AVX2__
@@ -114,9 +120,7 @@ KY_INLINE ky_int32 dot(ky_int32 total, ky_int32 plain, ky_int32 with_sign, const
         total += dot_halves(plain & 0xff00ff, (ky_int32)((halves)with_sign << 8 >> 8));
         total += dot_halves((ky_int32)((unsigned_halves)plain >> 8), (ky_int32)((halves)with_sign >> 8));
     }
-#if defined __AVX2__
-    __asm__("" : "+v"(total)); /* or the additions are put off, and their terms spill */
-#endif
+    IN_REGISTER(total); /* or the additions are put off, and their terms spill */
     return total;
 }
 
