@@ -5,7 +5,7 @@
 #include "integer_depthwise.c"
 #include "integer_packing.c"
 
-enum { MOST_ROWS = 192, MOST_LEFT_BYTES = 1 << 18, CACHED_WEIGHTS = 1 << 14, FEW_ROWS = 2, WIDE = 64 };
+enum { MOST_ROWS = 192, MOST_LEFT_BYTES = 1 << 18, CACHED_WEIGHTS = 1 << 14, FEW_ROWS = 2, OWN_ROWS = 48, WIDE = 64 };
 
 typedef struct {
     int32_t *sums;
@@ -244,7 +244,9 @@ static int multiply(integer_job *job) {
     const int64_t passes = size->rows + ky_reading_rows(lines * depth);
     const double cycles = lines * passes * (depth / 4 + job->call->nest->cost) / KY_LANES;
     const int64_t most = ky_min(MOST_ROWS, ky_max(4, MOST_LEFT_BYTES / depth / STRIP_ROWS) * STRIP_ROWS);
-    const int64_t down = blocks_down(size->rows, most, size->groups * job->across, job->call->threads);
+    /* A thread that has rows of its own finds them in its cache, and leaves them there for the next kernel. */
+    const int64_t sharing = size->rows >= OWN_ROWS * job->call->threads ? 1 : job->across;
+    const int64_t down = blocks_down(size->rows, most, size->groups * sharing, job->call->threads);
     job->height = ky_round_up(ky_ceil_div(size->rows, down), STRIP_ROWS);
     job->down = ky_ceil_div(size->rows, job->height);
     const int64_t tasks = size->groups * job->down * job->across;
