@@ -17,6 +17,7 @@ from kernelyard.backends.ir.ops import Kind
 from kernelyard.backends.ir.sizes import product
 from kernelyard.orchestrator.ops.call import Call, axis_of
 from kernelyard.orchestrator.ops.expression import Value, Writer
+from kernelyard.orchestrator.ops.integers import INTEGER_PRODUCTS
 from kernelyard.orchestrator.ops.pooling import channels_first, channels_last
 from kernelyard.orchestrator.ops.quantisation import swapped
 from kernelyard.orchestrator.passes.panels import block_panels, integer_panels
@@ -45,10 +46,13 @@ class _Decoded(NamedTuple):
 
 def multiply_integers(graph: Graph, machine: Machine) -> Graph:
     """The same results, with an integer primitive for each product that can be one. Known weights are packed now."""
-    if graph.fused or not machine.integer_products or not any(op.name in _SIGNS for op in graph.ops):
+    names = {op.name for op in graph.ops}
+    if not machine.integer_products and (stated := names.intersection(INTEGER_PRODUCTS)):
+        raise InputError(f"math.{min(stated)} is only for CPUs; build the model that this graph was made from")
+    if graph.fused or not machine.integer_products or names.isdisjoint(_SIGNS):
         return graph
     graph = _rewritten(graph, _PRODUCTS)
-    return _rewritten(graph, _QUANTISERS) if any(op.name == "nn.Quantize" for op in graph.ops) else graph
+    return _rewritten(graph, _QUANTISERS) if "nn.Quantize" in names else graph
 
 
 def _rewritten(graph: Graph, rewrites: Mapping[str, Sequence[Callable[["_Rewriter", Op], Value]]]) -> Graph:
@@ -111,7 +115,7 @@ class _Rewriter:
         _need(zeros.dtype == weights.dtype and all(isinstance(it, int) for it in slide["pads"]))
         _need(x.shape[3] == weights.shape[3] * slide["groups"] and len(weights) % slide["groups"] == 0)
         x, zero = self._unsigned(x), self._unsigned(zero)
-        panels, form = integer_panels(weights, np.broadcast_to(zeros.reshape(-1), len(weights)), slide["groups"])
+        panels, form = integer_panels(weights, np.broadcast_to(zeros.reshape(-1), len(weights)), **slide)
         return g.primitive("IntegerConv", x, g.constant(panels), g.reshape(zero, []), **slide, **form)
 
     def _multiplied(self, x: Value, zero: Value, matrix: Array, zeros: Array) -> Any:

@@ -6,6 +6,7 @@ import numpy as np
 
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.shapes import PANEL
+from kernelyard.orchestrator.ops.integers import has_near_taps
 
 _MOST_PAIR = 128
 """255 times this still fits 16 bits."""
@@ -25,13 +26,13 @@ def _in_words(x: Array) -> Array:
     return words
 
 
-def integer_panels(weights: Array, zeros: Array, groups: int) -> tuple[Array, dict[str, Any]]:
+def integer_panels(weights: Array, zeros: Array, groups: int, **slide: Any) -> tuple[Array, dict[str, Any]]:
     """From OHWI bytes and each filter's zero point: the panels, and the attributes that describe them."""
     filters, height, width, channels = weights.shape
     zeros = zeros.astype(np.int32)
     if weights.dtype == np.uint8:
         weights, zeros = (weights ^ 128).view(np.int8), zeros - 128
-    if depthwise := channels == 1 and filters == groups > 1:
+    if depthwise := channels == 1 and filters == groups > 1 and has_near_taps(**slide):
         words, groups = _in_words(weights[..., 0]).swapaxes(1, 2).reshape(filters, -1), 1
     else:
         words = _in_words(weights.reshape(filters, -1))

@@ -7,10 +7,13 @@ import re
 import emulator
 import numpy as np
 import pytest
+from libraries import Library
 
 import kernelyard
+from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.c.family import CPU
 from kernelyard.backends.c.isa import choose
+from kernelyard.backends.costs import GPU
 from kernelyard.backends.ir.evaluate import evaluate
 from kernelyard.orchestrator.frontends.files import read_sources
 from kernelyard.orchestrator.passes.integers import multiply_integers
@@ -206,3 +209,21 @@ def test_a_bound_that_is_nan_gives_nan(warm_cache, op):
         g.output(g.op(op, given, bound))
     [program] = kernelyard.build(g, cache_dir=warm_cache).programs
     np.testing.assert_array_equal(program(x), [getattr(np, op.lower())(x, bound) for bound in (np.nan, 0)])
+
+
+def test_what_the_passes_write_can_be_built_again_for_a_cpu(cases, warm_cache, tmp_path):
+    for number, (g, calls) in enumerate(cases[1::12]):
+        g.save(path := tmp_path / f"{number}.json")
+        kernelyard.build(path, cache_dir=warm_cache, dump=tmp_path / str(number))
+        [dumped] = (tmp_path / str(number)).glob("*simplify.json")
+        check([(dumped, calls)], cache_dir=warm_cache)
+        with pytest.raises(InputError, match="only for CPUs"):
+            multiply_integers(stated(dumped), GPU)
+
+
+def test_bundles_and_libraries_keep_the_packed_weights(cases, warm_cache, tmp_path):
+    for number, (g, calls) in enumerate(cases[1::12]):
+        for ending in ("kyb", "so"):
+            kernelyard.build(g, cache_dir=warm_cache, output=tmp_path / f"{number}.{ending}")
+        for program in (*kernelyard.load(tmp_path / f"{number}.kyb").programs, Library(tmp_path / f"{number}.so")):
+            assert_same(program(*calls[-1][0])[0], calls[-1][1])
