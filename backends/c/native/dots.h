@@ -127,7 +127,9 @@ KY_INLINE ky_int32 dot(ky_int32 total, ky_int32 plain, ky_int32 with_sign, const
 KY_INLINE ky_int32 four_bytes(const void *at) {
     int32_t word;
     __builtin_memcpy(&word, at, sizeof word);
-    return ky_splat_int32(word);
+    ky_int32 bytes = ky_splat_int32(word);
+    IN_REGISTER(bytes); /* or they are masked one word at a time, and then spread again */
+    return bytes;
 }
 
 /* Vector number `v` of a line that goes on in the next panel. */
