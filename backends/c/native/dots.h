@@ -24,6 +24,7 @@ typedef enum {
     WIDENED, /* in 16 bits, for any bytes */
     PAIRED,  /* x86's short form, which saturates unless the sum of two products fits 16 bits */
     NARROW,  /* the same, where all the products of a run fit 16 bits. Its totals must go through `whole` */
+    SPLIT,   /* the same as PAIRED, where each step that might saturate has been made two */
     FUSED,   /* VNNI, or AArch64's sdot, whose unsigned operand must be `biased` if it may pass 127 */
 } dot_method;
 
@@ -65,8 +66,15 @@ __asm__(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24
 
 #if defined __AVX2__
 #define IN_REGISTER(x) __asm__("" : "+v"(x))
+/* The compiler would put its own additions off, and spill their terms. */
+#define ADDED(name, total, term)                               \
+    ({                                                         \
+        __asm__(name " %1, %0, %0" : "+v"(total) : "v"(term)); \
+        total;                                                 \
+    })
 #else
 #define IN_REGISTER(x)
+#define ADDED(name, total, term) (total + term)
 #endif
 
 /* In each lane, the sum of the products of its two signed halves. */
@@ -111,17 +119,12 @@ KY_INLINE ky_int32 dot(ky_int32 total, ky_int32 plain, ky_int32 with_sign, const
         return total;
     }
 #if defined __AVX2__
-    if (method != WIDENED) {
-        const ky_int32 pairs = IN_PAIRS("vpmaddubsw", plain, with_sign);
-        total = method == NARROW ? (ky_int32)((halves)total + (halves)pairs) : total + whole(pairs, NARROW);
-    } else
+    if (method == NARROW) return ADDED("vpaddw", total, IN_PAIRS("vpmaddubsw", plain, with_sign));
+    if (method != WIDENED) return ADDED("vpaddd", total, whole(IN_PAIRS("vpmaddubsw", plain, with_sign), NARROW));
 #endif
-    {
-        total += dot_halves(plain & 0xff00ff, (ky_int32)((halves)with_sign << 8 >> 8));
-        total += dot_halves((ky_int32)((unsigned_halves)plain >> 8), (ky_int32)((halves)with_sign >> 8));
-    }
-    IN_REGISTER(total); /* or the additions are put off, and their terms spill */
-    return total;
+    total = ADDED("vpaddd", total, dot_halves(plain & 0xff00ff, (ky_int32)((halves)with_sign << 8 >> 8)));
+    return ADDED("vpaddd", total,
+                 dot_halves((ky_int32)((unsigned_halves)plain >> 8), (ky_int32)((halves)with_sign >> 8)));
 }
 
 KY_INLINE ky_int32 four_bytes(const void *at) {

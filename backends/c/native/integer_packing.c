@@ -1,4 +1,4 @@
-/* Lays out the operands of an IntegerMatMul, whose right one is known only as it runs. */
+/* Lays operands out as the code runs: those of an IntegerMatMul, and weights that the short dot product cannot take. */
 #include "integers.h"
 #include "transposes.h"
 
@@ -56,5 +56,44 @@ static void pack_panels(const integer_job *job, char *panels, const char *matrix
         if (spare || !steps) sum = dot(sum, ones, words[steps * PANEL_VECTORS] = last, PAIRED);
         const ky_int32 zeros = job->zero_step ? widened(job->zeros + first + at, n) : ky_splat_int32(*job->zeros);
         header[0] = sum, header[PANEL_VECTORS] = (zeros ^ flip) << 24 >> 24;
+    }
+}
+
+enum { SPLIT_TOGETHER = KY_LANES == PANEL ? 2 : 1 }; /* panels */
+
+/* A split panel has room for twice its steps. Then come their places in a row, and after the last the row's length. */
+KY_INLINE int64_t split_pitch(int64_t steps) { return HEADER + 2 * steps * STEP + ky_round_up(8 * steps + 4, STEP); }
+KY_INLINE int32_t *places_in(const char *panel, int64_t steps) {
+    return (int32_t *)(panel + HEADER + 2 * steps * STEP);
+}
+
+KY_INLINE void copy_line(char *to, int64_t to_pitch, const char *from, int64_t pitch, int vectors, int32_t mask) {
+    for (int v = 0; v < vectors; v++)
+        KY_WHOLE(32, to + v / PANEL_VECTORS * to_pitch + v % PANEL_VECTORS * sizeof(ky_int32)) =
+            in_panels(from, pitch, v) & mask;
+}
+
+/* A step in which a pair of weights might saturate becomes one of its even weights, and one of its odd ones. In
+ * trained weights, few are large enough. */
+static void split_panels(char *to, const char *from, int64_t pitch, int64_t panels, int64_t steps) {
+    const int64_t apart = split_pitch(steps);
+    for (; panels > 0; panels -= SPLIT_TOGETHER, to += SPLIT_TOGETHER * apart, from += SPLIT_TOGETHER * pitch) {
+        const int vectors = (panels < SPLIT_TOGETHER ? 1 : SPLIT_TOGETHER) * PANEL_VECTORS;
+        int32_t *places = places_in(to, steps);
+        int64_t made = 0;
+        for (int at = 0; at < HEADER; at += STEP) copy_line(to + at, apart, from + at, pitch, vectors, -1);
+        for (int64_t step = 0; step < steps; step++) {
+            const char *line = from + HEADER + step * STEP;
+            ky_bool large = {0};
+            for (int v = 0; v < vectors; v++) {
+                const halves pairs = (halves)in_panels(line, pitch, v), sums = (pairs << 8 >> 8) + (pairs >> 8);
+                large |= (ky_bool)((unsigned_halves)(sums + 128) > 256);
+            }
+            const int splits = !!ky_any(large != 0);
+            copy_line(to + HEADER + made * STEP, apart, line, pitch, vectors, splits ? 0x00ff00ff : -1);
+            copy_line(to + HEADER + (made + 1) * STEP, apart, line, pitch, vectors, ~0x00ff00ff);
+            places[made] = places[made + 1] = 4 * step, made += 1 + splits;
+        }
+        places[made] = 4 * steps;
     }
 }

@@ -5,7 +5,15 @@
 #include "integer_depthwise.c"
 #include "integer_packing.c"
 
-enum { MOST_ROWS = 192, MOST_LEFT_BYTES = 1 << 18, CACHED_WEIGHTS = 1 << 14, FEW_ROWS = 2, OWN_ROWS = 48, WIDE = 64 };
+enum {
+    MOST_ROWS = 192,
+    MOST_LEFT_BYTES = 1 << 18,
+    CACHED_WEIGHTS = 1 << 14,
+    FEW_ROWS = 2,
+    OWN_ROWS = 48,
+    WORTH_SPLITTING = 24 /* rows */,
+    WIDE = 64
+};
 
 typedef struct {
     int32_t *sums;
@@ -27,6 +35,7 @@ KY_INLINE void multiply_strips(strips *work, const int rows, const int vectors, 
             work->left + ky_min(first + row, work->rows - 1) * work->left_pitch;
         EACH_TOTAL(rows, vectors) totals[row][v] = in_panels(work->right, pitch, v) * (bias_of(method) - work->zero);
         const char *line = work->right + HEADER;
+        const int32_t *places = method == SPLIT ? places_in(work->right, work->steps) : 0;
         int64_t k = 0;
         do {
             ky_int32 weights[STRIP_VECTORS];
@@ -34,7 +43,7 @@ KY_INLINE void multiply_strips(strips *work, const int rows, const int vectors, 
             __builtin_prefetch(ahead.at += ahead.step, 0, 2);
             EACH_TOTAL(rows, vectors)
             totals[row][v] = dot(totals[row][v], biased(four_bytes(left[row] + k), method), weights[v], method);
-        } while (line += STEP, (k += 4) < depth);
+        } while (line += STEP, (k = method == SPLIT ? *++places : k + 4) < depth);
         int32_t *sums = work->sums + first * work->sum_pitch;
         const int64_t sum_pitch = work->sum_pitch;
         EACH_TOTAL(rows, vectors)((ky_int32 *)(sums + row * sum_pitch))[v] = totals[row][v];
@@ -72,7 +81,7 @@ typedef int multiplier(strips *work, int64_t panels);
 
 #define MULTIPLIER(name, method, height, most)                                                                  \
     static int name(strips *work, int64_t panels) {                                                             \
-        if (work->rows <= FEW_ROWS) return multiply_rows(work, method), 1;                                      \
+        if (method != SPLIT && work->rows <= FEW_ROWS) return multiply_rows(work, method), 1;                   \
         UNROLLED for (int count = KY_LANES == PANEL ? most : 1; count;                                          \
                       count--) if (count == 1 || panels >= count) return multiply_strips(work, height,          \
                                                                                          count * PANEL_VECTORS, \
@@ -82,6 +91,7 @@ typedef int multiplier(strips *work, int64_t panels);
     }
 MULTIPLIER(multiply_widened, WIDENED, KY_LANES == 16 ? 6 : KY_LANES == 8 ? 3 : 2, 2)
 #if defined __AVX2__
+MULTIPLIER(multiply_split, SPLIT, KY_LANES == 16 ? 6 : 4, SPLIT_TOGETHER)
 MULTIPLIER(multiply_paired, PAIRED, KY_LANES == 16 ? 6 : 4, 2)
 #endif
 #if defined HAS_FUSED
@@ -92,6 +102,7 @@ static multiplier *const MULTIPLIERS[] = {
     [WIDENED] = multiply_widened,
 #if defined __AVX2__
     [PAIRED] = multiply_paired,
+    [SPLIT] = multiply_split,
 #endif
 #if defined HAS_FUSED
     [FUSED] = multiply_fused,
@@ -163,7 +174,7 @@ static void centre(const strips *work, const int32_t *row_sums, int64_t columns)
     }
 }
 
-/* A thread's scratch. An IntegerMatMul's panels follow its windows. */
+/* A thread's scratch. An IntegerMatMul's panels follow its windows, and then any that are split. */
 typedef struct {
     int32_t sums[MOST_SUMS], row_sums[MOST_ROWS];
     int64_t prepared; /* the block of rows that `row_sums` and `windows` are for */
@@ -172,6 +183,10 @@ typedef struct {
 
 KY_INLINE int64_t window_bytes(const integer_job *job) {
     return job->in_place ? 0 : ky_round_up(job->height * job->pitch, STEP) + STEP;
+}
+
+KY_INLINE int64_t packed_bytes(const integer_job *job) {
+    return job->zeros ? job->width / PANEL * job->shape->product.panel_bytes : 0;
 }
 
 /* A task's place in the nest, and its operands. */
@@ -210,18 +225,23 @@ static void multiply_tasks(const void *context, int64_t begin, int64_t end, int 
     scratch *own = (scratch *)scratch_of(job, thread);
     const int64_t steps = steps_of(&job->shape->product), pitch = job->shape->product.panel_bytes;
     for (; begin < end; begin++) {
-        const task it = prepare(job, own, begin);
+        task it = prepare(job, own, begin);
         const int64_t panels = ky_ceil_div(it.columns, PANEL), width = panels * PANEL;
         const int64_t turns = ky_ceil_div(it.rows, STRIP_ROWS) * steps * ky_ceil_div(width, STRIP_VECTORS * KY_LANES);
         strips work = {.steps = steps, .sum_pitch = width, .left_pitch = job->pitch, .right_pitch = pitch};
         work.zero = job->zero;
         work.ahead = job->across > 1 ? spread_over(it.right + panels * pitch, panels * pitch, turns)
                                      : spread_over((char *)it.left + it.rows * job->pitch, it.rows * job->pitch, turns);
+        if (job->method == SPLIT) {
+            char *copy = (char *)own->windows + window_bytes(job) + packed_bytes(job);
+            split_panels(copy, it.right, pitch, panels, steps);
+            it.right = copy, work.right_pitch = split_pitch(steps);
+        }
         const int64_t together = ky_max(1, MOST_SUMS / 2 / STRIP_ROWS / width) * STRIP_ROWS;
         for (int64_t row = 0; row < it.rows; row += together) {
             work.rows = ky_min(together, it.rows - row), work.left = it.left + row * job->pitch;
             for (int64_t done = 0; done < panels;) {
-                work.sums = own->sums + done * PANEL, work.right = it.right + done * pitch;
+                work.sums = own->sums + done * PANEL, work.right = it.right + done * work.right_pitch;
                 done += MULTIPLIERS[job->method](&work, panels - done);
             }
             work.sums = own->sums, work.right = it.right;
@@ -250,9 +270,12 @@ static int multiply(integer_job *job) {
     job->height = ky_round_up(ky_ceil_div(size->rows, down), STRIP_ROWS);
     job->down = ky_ceil_div(size->rows, job->height);
     const int64_t tasks = size->groups * job->down * job->across;
-    const int64_t panel_bytes = job->zeros ? job->width / PANEL * size->panel_bytes : 0;
+#if defined __AVX2__
+    if (job->method == WIDENED && job->height >= WORTH_SPLITTING) job->method = SPLIT;
+#endif
+    const int64_t split_bytes = job->method == SPLIT ? job->width / PANEL * split_pitch(depth / 4) : 0;
     const int threads = ky_threads_for(tasks, cycles, job->call->threads);
-    if (!allocate(job, threads, sizeof(scratch) + window_bytes(job) + panel_bytes)) return 0;
+    if (!allocate(job, threads, sizeof(scratch) + window_bytes(job) + packed_bytes(job) + split_bytes)) return 0;
     for (int thread = 0; thread < threads; thread++) ((scratch *)scratch_of(job, thread))->prepared = -1;
     job->services->parallel(multiply_tasks, job, tasks, cycles, threads);
     return 1;
