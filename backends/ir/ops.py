@@ -165,6 +165,7 @@ PRIMITIVES: dict[str, Primitive] = {
 
 ATTENTIONS = frozenset({"Attention", "AttentionGrad"})
 PREFIXED = ATTENTIONS | frozenset({"BitCast", "SegmentProd", "SegmentMax", "SegmentMin", "SegmentPut", "SortKeys"})
+PREFIXED |= {"IntegerConv", "IntegerMatMul", "BlockMatMul"}
 """The primitives that the op library, and so a file, calls `math.NAME`."""
 
 ROLE_DTYPES = {

@@ -224,6 +224,6 @@ def test_what_the_passes_write_can_be_built_again_for_a_cpu(cases, warm_cache, t
 def test_bundles_and_libraries_keep_the_packed_weights(cases, warm_cache, tmp_path):
     for number, (g, calls) in enumerate(cases[1::12]):
         for ending in ("kyb", "so"):
-            kernelyard.build(g, cache_dir=warm_cache, output=tmp_path / f"{number}.{ending}")
-        for program in (*kernelyard.load(tmp_path / f"{number}.kyb").programs, Library(tmp_path / f"{number}.so")):
+            kernelyard.build(g, cache_dir=warm_cache, output=tmp_path / f"m{number}.{ending}")
+        for program in (*kernelyard.load(tmp_path / f"m{number}.kyb").programs, Library(tmp_path / f"m{number}.so")):
             assert_same(program(*calls[-1][0])[0], calls[-1][1])
