@@ -8,6 +8,7 @@
 
 #include "depthwise.c"
 #include "direct.c"
+#include "few_filters.c"
 #include "winograd.c"
 
 enum {
@@ -19,7 +20,7 @@ enum {
 };
 
 static void (*const methods[])(const convolution *, const block *, const float *filters) = {
-    [DIRECT] = convolve_block, [DEPTHWISE] = filter_block, [WINOGRAD] = convolve_tiles};
+    [DIRECT] = convolve_block, [DEPTHWISE] = filter_block, [WINOGRAD] = convolve_tiles, [FEW_FILTERS] = dot_block};
 
 static void convolve_blocks(const void *context, int64_t begin, int64_t end, int thread) {
     const convolution *job = context;
@@ -38,6 +39,14 @@ static void convolve_blocks(const void *context, int64_t begin, int64_t end, int
         if (!job->packed) pack_filters(job, filters, place.group, place.filter, place.filters);
         methods[job->method](job, &place, filters);
     }
+}
+
+static void choose_method(convolution *job) {
+    const int tiles = suits_winograd(&job->shape);
+    if (suits_few_filters(job) && !(tiles && job->shape.filters > DOT_FILTERS))
+        job->method = FEW_FILTERS;
+    else if (tiles)
+        job->method = WINOGRAD, cut_into_tiles(job);
 }
 
 static int64_t most_pixels(const convolution *job, int64_t panel) {
@@ -82,6 +91,14 @@ static void measure_scratch(convolution *job, int packs) {
     job->thread_bytes += packs ? whole_lines(ky_round_up(job->width, BAND) * shape->depth) : 0;
 }
 
+static int64_t transformed_floats(const convolution *job) {
+    const geometry *shape = &job->shape;
+    if (job->method == FEW_FILTERS) return shape->groups * shape->filters * unpacked_floats(job);
+    if (job->method != WINOGRAD) return 0;
+    return job->down_first ? transformed_image_floats(job, shape->pixels)
+                           : ky_ceil_div(shape->filters, BAND) * transformed_band_floats(shape);
+}
+
 static void locate_operands(convolution *job) {
     const ky_call *call = job->call;
     const ky_product *product = call->nest->product;
@@ -112,19 +129,17 @@ int ky_convolutions(const ky_call *call, const ky_services *services) {
     const int64_t bands = shape->groups * ky_ceil_div(shape->filters, BAND), weights = bands * band_floats(shape);
     const double cycles = (shape->pixels + 8.) * bands * BAND * (shape->depth + call->nest->cost) / KY_LANES;
     const int threads = ky_threads_for(shape->pixels * bands, cycles, call->threads);
-    if (job.method == DIRECT && suits_winograd(shape)) job.method = WINOGRAD, cut_into_tiles(&job);
+    if (job.method == DIRECT) choose_method(&job);
     choose_blocks(&job, threads);
     /* Filters that one block reads are packed by it, and stay in its cache. */
-    const int packs_first = !shape->packed && (job.down > 1 || (job.method == WINOGRAD && !job.down_first));
+    const int shares_filters = job.down > 1 || job.method == FEW_FILTERS || (job.method == WINOGRAD && !job.down_first);
+    const int packs_first = !shape->packed && shares_filters;
     measure_scratch(&job, !shape->packed && !packs_first);
 
     const int64_t zero_bytes = whole_lines(ky_max(shape->channels, job.run_length));
     const int64_t filter_bytes = packs_first ? whole_lines(weights) : 0;
     const int64_t image_bytes = product->dtype == KY_FLOAT32 ? 0 : whole_lines(elements);
-    const int64_t transformed_bytes = job.method != WINOGRAD
-                                          ? 0
-                                          : whole_lines(job.down_first ? transformed_image_floats(&job, shape->pixels)
-                                                                       : bands * transformed_band_floats(shape));
+    const int64_t transformed_bytes = whole_lines(transformed_floats(&job));
     const int64_t shared_bytes = zero_bytes + filter_bytes + transformed_bytes + image_bytes;
     char *const memory = services->workspace(shared_bytes + threads * job.thread_bytes);
     if (!memory) return 0;
@@ -137,7 +152,8 @@ int ky_convolutions(const ky_call *call, const ky_services *services) {
         services->parallel(widen_vectors, &work, ky_ceil_div(elements, KY_LANES), elements / 8., threads);
         job.image = work.to;
     }
-    if (transformed_bytes)
+    if (job.method == FEW_FILTERS) unpack_filters(&job);
+    if (job.method == WINOGRAD)
         services->parallel(job.down_first ? transform_tiles : transform_bands, &job,
                            job.down_first ? shape->pixels : bands, transformed_bytes / 32., threads);
     services->parallel(convolve_blocks, &job, shape->groups * job.across * job.down, cycles, threads);

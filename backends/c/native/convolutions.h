@@ -39,14 +39,14 @@ typedef struct {
     const ky_call *call;
     const ky_services *services;
     geometry shape; /* A depthwise convolution has one group here, and a filter for each channel. */
-    enum { DIRECT, DEPTHWISE, WINOGRAD } method;
+    enum { DIRECT, DEPTHWISE, WINOGRAD, FEW_FILTERS } method;
     const char *weights; /* as they were given */
     ky_codes codes;
     const float *image, *zeros;
     float *packed; /* null if each block packs its own filters */
     int64_t runs, run_length;
-    plane untiled;                       /* Winograd's result, */
-    float *transformed;                  /* and what its threads share */
+    plane untiled;                       /* Winograd's result */
+    float *transformed;                  /* an operand in the method's own form, which the threads share */
     int64_t height, width, down, across; /* of a block, and how many there are */
     int down_first;                      /* whether the filters are larger than the image, and so are shared out */
     char *scratch;

@@ -31,17 +31,22 @@ static void unpack_filters(const convolution *job) {
         }
 }
 
+/* Halves the number of vectors, and of the lanes that each sum is spread over. */
+KY_INLINE void add_pairs(ky_float32 *totals, const int bit) {
+    const ky_int32 low = KY_LANE_NUMBERS + (((KY_LANE_NUMBERS & bit) != 0) & (KY_LANES - bit)), high = low + bit;
+#pragma GCC unroll 8
+    for (int n = 0; n < KY_LANES / 2 / bit; n++) {
+        const ky_float32 a = totals[2 * n], b = totals[2 * n + 1];
+        totals[n] = ky_shuffle(a, b, low) + ky_shuffle(a, b, high);
+    }
+}
+
 /* Lane `n` gets the sum of vector `n`'s lanes. */
 KY_INLINE ky_float32 lane_sums(ky_float32 *totals) {
-#pragma GCC unroll 4
-    for (int bit = 1; bit < KY_LANES; bit *= 2) {
-        const ky_int32 low = KY_LANE_NUMBERS + (((KY_LANE_NUMBERS & bit) != 0) & (KY_LANES - bit)), high = low + bit;
-#pragma GCC unroll 8
-        for (int n = 0; n < KY_LANES / 2 / bit; n++) {
-            const ky_float32 a = totals[2 * n], b = totals[2 * n + 1];
-            totals[n] = ky_shuffle(a, b, low) + ky_shuffle(a, b, high);
-        }
-    }
+    add_pairs(totals, 1);
+    add_pairs(totals, 2);
+    if (KY_LANES > 4) add_pairs(totals, 4);
+    if (KY_LANES > 8) add_pairs(totals, 8);
     return totals[0];
 }
 
@@ -52,11 +57,13 @@ KY_INLINE void add_dots(ky_float32 *totals, table seen, int64_t at, const float 
         const ky_float32 inputs = ky_load(float32, 32, seen[pixel] + at, n);
 #pragma GCC unroll 4
         for (int k = 0; k < count; k++)
-            totals[pixel * count + k] = ky_fma(inputs, *(const ky_float32 *)(filters + k * apart), totals[pixel * count + k]);
+            totals[pixel * count + k] =
+                ky_fma(inputs, *(const ky_float32 *)(filters + k * apart), totals[pixel * count + k]);
     }
 }
 
-KY_INLINE void dot_filters(const convolution *job, const block *place, int64_t first, const int pixels, const int count) {
+KY_INLINE void dot_filters(const convolution *job, const block *place, int64_t first, const int pixels,
+                           const int count) {
     const int64_t apart = unpacked_floats(job), length = job->run_length, pitch = job->shape.filters;
     for (int64_t pixel = 0; pixel < place->pixels; pixel += pixels) {
         ky_float32 totals[KY_LANES] = {0};
@@ -66,18 +73,21 @@ KY_INLINE void dot_filters(const convolution *job, const block *place, int64_t f
             int64_t at = 0;
             for (; at + KY_LANES <= length; at += KY_LANES, filters += KY_LANES)
                 add_dots(totals, seen, at, filters, apart, KY_LANES, pixels, count);
-            if (at < length) add_dots(totals, seen, at, filters, apart, length - at, pixels, count), filters += KY_LANES;
+            if (at < length)
+                add_dots(totals, seen, at, filters, apart, length - at, pixels, count), filters += KY_LANES;
         }
         const ky_float32 sums = lane_sums(totals);
         for (int k = 0; k < pixels; k++)
-            __builtin_memcpy(place->sums + (pixel + k) * pitch + first, (const float *)&sums + k * count, count * sizeof(float));
+            __builtin_memcpy(place->sums + (pixel + k) * pitch + first, (const float *)&sums + k * count,
+                             count * sizeof(float));
     }
 }
 
 static void dot_block(const convolution *job, const block *place, const float *packed) {
     fill_table(job, place);
     int64_t first = 0;
-    for (; first + DOT_FILTERS <= place->filters; first += DOT_FILTERS) dot_filters(job, place, first, DOT_PIXELS, DOT_FILTERS);
+    for (; first + DOT_FILTERS <= place->filters; first += DOT_FILTERS)
+        dot_filters(job, place, first, DOT_PIXELS, DOT_FILTERS);
     for (; first < place->filters; first++) dot_filters(job, place, first, LONE_PIXELS, 1);
     finish(job, place, place->sums, place->filters, place->pixel, place->pixels, 0, place->filters);
 }
