@@ -156,9 +156,9 @@ def test_a_warm_build_and_a_bundle_need_no_pytorch(saved, tmp_path):
     path.write_bytes(saved[0].read_bytes())
     shared.mkdir()
     kernelyard.build(path, cache_dir=cache, executor="local", shared=str(shared), output=tmp_path / "layer.kyb")
-    sample = path.read_bytes()[300_000:300_064]
-    assert [sample in it.read_bytes() for it in (cache / WEIGHTS_FOLDER).iterdir()] == [True]
-    assert {sample in it.read_bytes() for it in shared.rglob("*") if it.is_file()} == {False}
+    [packed] = (cache / WEIGHTS_FOLDER).iterdir()
+    for sample in (file.read_bytes()[300_000:][:64] for file in (path, packed)):
+        assert {sample in it.read_bytes() for it in shared.rglob("*") if it.is_file()} == {False}
     script = """if True:
         import sys, numpy as np, kernelyard
         [warm] = kernelyard.build("layer.pt2", cache_dir="cache").programs

@@ -85,7 +85,7 @@ print(kernelyard.load({str(bundle)!r}).programs[0](numpy.zeros((2, 64), "f"))[0]
 
 def test_weights_are_safetensors_stored_once_and_aligned(bundle):
     [stored] = safetensors.numpy.load(container.sections(np.fromfile(bundle, np.uint8)).weights.tobytes()).values()
-    np.testing.assert_array_equal(stored, WEIGHT)
+    np.testing.assert_array_equal(np.hstack(stored), WEIGHT)  # it is packed, as panels
     [constant] = kernelyard.load(bundle).programs[0].plan.constants
     assert (constant.value.flags.owndata, constant.value.flags.writeable) == (False, False)
     assert constant.value.ctypes.data % 64 == 0
