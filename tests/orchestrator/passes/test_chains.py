@@ -101,7 +101,9 @@ def test_a_network_has_its_longest_chains(network, lengths):
     assert [len(decision.chain) for decision in decisions] == lengths
     assert_independent(after)
     assert_same(before, after)
-    assert all("Conv2D" in names for names in contents(after) if "Maximum" in names)
+    relus = [node for node in after.nodes if any(op.origin.name == "ReLU" for op in node.ops)]
+    assert relus
+    assert all(any(op.name == "Conv2D" for op in node.ops) for node in relus)
 
 
 @pytest.mark.parametrize("length", [1, 2])
