@@ -12,7 +12,7 @@ from importlib import import_module
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["dataclass", "module", "pattern", "resolve_name"]
+__all__ = ["dataclass", "pattern", "resolve_name"]
 
 
 def _dataclass(cls: Any = None, /, *, frozen: bool = False, eq: bool = True, **layout: bool) -> Any:
@@ -83,19 +83,6 @@ class _Pattern:
 
     def __getattr__(self, name: str) -> Any:
         return vars(self).setdefault(name, getattr(re.compile(*self._arguments), name))
-
-
-class _Module:
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(import_module(self._name), name)
-
-
-def module(name: str) -> Any:
-    """Stands for a module that a warm build does not need, and imports it at its first use."""
-    return _Module(name)
 
 
 def resolve_name(reference: str) -> Any:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import xxhash
 
 from kernelyard.backends.api import Split
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.c.body import Body, Slot, identity_bits, partial_dtype
 from kernelyard.backends.c.isa import Isa
 from kernelyard.backends.c.libraries import routine_for, routine_number

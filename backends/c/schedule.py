@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from kernelyard.backends.base.lazy import dataclass
+from dataclasses import dataclass
+
 from kernelyard.backends.costs import COSTS
 from kernelyard.backends.loops.kernel import SCATTERING, Nest, Store, combiner
 

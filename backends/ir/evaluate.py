@@ -2,12 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from kernelyard.backends.base.errors import InputError
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir.control import Branch, Choice, Loop, NameSize, ReadSizes, Require, has_control, operands
 from kernelyard.backends.ir.dimensions import bind_dimensions, check_op, shape_at
 from kernelyard.backends.ir.dtypes import FLOATS, name_of, numpy_dtype

@@ -1,8 +1,8 @@
 """The range that a nest counts through, and how a reduction or product in it shapes that range."""
 
+from dataclasses import dataclass
 from typing import Self
 
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir.graph import Op
 from kernelyard.backends.ir.ops import Kind
 from kernelyard.backends.ir.sizes import Size, product, quotient

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Generator
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir.dtypes import FLOATS, HALVES, SUB_BYTE, computed_in, integer_range
 from kernelyard.backends.ir.graph import Op, Tensor
 from kernelyard.backends.ir.meanings import Array, identity

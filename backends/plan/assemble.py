@@ -1,10 +1,10 @@
 """Makes a plan from a graph and its lowered nodes."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir.control import has_control
 from kernelyard.backends.ir.dimensions import dimension_names, early_ops
 from kernelyard.backends.ir.dtypes import ITEMSIZE

@@ -8,13 +8,13 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from kernelyard.backends.api import Backend, Labels, Library, Outcome, Unit
 from kernelyard.backends.base.errors import SetupError
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.base.process import Limits
 from kernelyard.backends.loops.packed import PackedKernel
 from kernelyard.orchestrator.executors import UnfitWorker

@@ -4,7 +4,7 @@ import json
 import pickle
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from typing import Literal, Self
 
@@ -36,10 +36,9 @@ class Compiler:
         """The Ray nodes that did work."""
         self.compiled: set[str] = set()
         """The names of the units that this build compiled itself."""
-        self.meanwhile: Callable[[], None] = lambda: None
-        """Is called each time that the workers have been given their batches."""
         self._cache, self._options, self._status = cache, options, cache.status
         self._executor: Executor | None = None
+        self._meanwhile: Callable[[], None] | None = None
         self._opened: dict[str, Executor] = {}
 
     def __enter__(self) -> Self:
@@ -50,6 +49,15 @@ class Compiler:
             with self._status.timeline.phase("stop workers"), ExitStack() as stack:
                 for executor in self._opened.values():
                     stack.callback(executor.close)
+
+    @contextmanager
+    def meanwhile(self, work: Callable[[], None]) -> Iterator[None]:
+        """Within the block, `work` is called each time that the workers have been given their batches."""
+        self._meanwhile = work
+        try:
+            yield
+        finally:
+            self._meanwhile = None
 
     def open(self, kind: Literal["local", "ray"]) -> Executor:
         """The build's executor of this kind, which prepares inputs too."""
@@ -128,7 +136,8 @@ class Compiler:
         cache, timeline = self._cache, self._status.timeline
         jobs = [CompileJob(cache.backend, cache.labels, group, cache.limits, self.kind == "ray") for group in groups]
         running = executor.run(jobs)
-        self.meanwhile()
+        if self._meanwhile:
+            self._meanwhile()
         for done in running:
             if isinstance(done.result, Lost):
                 timeline.note("lost a worker", time.monotonic())

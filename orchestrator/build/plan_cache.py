@@ -11,13 +11,12 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from kernelyard.backends.api import Artifact, Outcome
-from kernelyard.backends.base import lazy
 from kernelyard.backends.base.errors import KernelyardError
 from kernelyard.backends.generators import source_digest
 from kernelyard.backends.ir.graph import Tensor
@@ -26,16 +25,12 @@ from kernelyard.backends.plan import stored
 from kernelyard.backends.plan.instructions import Plan
 from kernelyard.cache.entry import Entry
 from kernelyard.cache.key import Key
-from kernelyard.cache.snapshots import Snapshot, Snapshots
+from kernelyard.cache.snapshots import Snapshots
 from kernelyard.orchestrator.build.outcome_cache import OutcomeCache
 from kernelyard.orchestrator.config.options import OPTIONS, Options
 from kernelyard.orchestrator.frontends.inputs import Input, is_model, is_onnx
+from kernelyard.orchestrator.runtime.program import Lowered
 from kernelyard.orchestrator.telemetry.summary import Resplit
-
-if TYPE_CHECKING:
-    from kernelyard.backends.plan import packing
-else:
-    packing = lazy.module("kernelyard.backends.plan.packing")
 
 # Every other option enters a plan's key, and so will any new one.
 _INDIFFERENT = {
@@ -50,8 +45,6 @@ FRONT_END = (
 )
 _LARGEST_PLAN, _SHARE_OF_CACHE = 2**28, 8
 _LINE = 64
-# Constants get a file of their own once so many bytes of them, and such a share, are not in the model's files.
-_LEAST_PACKED, _PACKED_SHARE = 2**19, 16
 
 
 class PlanInfo(NamedTuple):
@@ -84,15 +77,26 @@ class CachedPlan(NamedTuple):
     decode: Callable[[], Plan]
 
 
+class Planned(NamedTuple):
+    """An input that needs nothing more from the loop. Unless it has an error, it has a plan or was read here."""
+
+    path: Path
+    info: PlanInfo
+    plan: Plan | Callable[[], Plan] | None = None
+    lowered: Callable[[], Lowered] | None = None
+    error: str | None = None
+    companions: Sequence[Path] | None = None
+    """If it was read here, the other files that it was read from."""
+
+
 class PlanCache:
     """The cached plans of one build's files. An entry is a line of `PlanInfo`, and then the plan."""
 
     def __init__(self, inputs: Iterable[Input], cache: OutcomeCache, options: Options, snapshots: Snapshots) -> None:
         self._cache, self._options, self._snapshots = cache, options, snapshots
         self._files: dict[Input, tuple[Path, Key]] = {}
-        self.replaced: set[Input] = set()
-        """The models whose files a new plan's packed weights have taken the place of."""
-        self._most = min(_LARGEST_PLAN, options.cache_size // _SHARE_OF_CACHE)
+        self.most = min(_LARGEST_PLAN, options.cache_size // _SHARE_OF_CACHE)
+        """The most bytes that an entry may take."""
         paths = {it: path for it in inputs if (path := _cached_under(it))} if _applies(options) else {}
         context = self._context() if paths else ""
         readers = {it: "onnx" if is_onnx(path) else "torch" for it, path in paths.items() if is_model(path)}
@@ -139,7 +143,7 @@ class PlanCache:
         kept = {
             self._files[it][1]: entry
             for it, entry in entries.items()
-            if entry and len(entry.data) + len(entry.blob or b"") <= self._most
+            if entry and len(entry.data) + len(entry.blob or b"") <= self.most
         }
         self._cache.local.put_many(kept)
         # So they count as older than their kernels, which are dearer to make again.
@@ -150,31 +154,9 @@ class PlanCache:
         """The most bytes of constants that a plan may have, if any are to be packed: they must not be held twice."""
         return max(_LARGEST_PLAN, self._snapshots.room if self.takes(it, info) else 0)
 
-    def entry(self, it: Input, plan: Plan, info: PlanInfo, companions: Sequence[Path]) -> tuple[Plan, Entry | None]:
-        """For a plan that was made here, from the input and these other files: the plan to run, and its entry."""
-        path, take = self._files[it][0], self._snapshots.take
-        if not all(file.is_relative_to(path.parent) for file in companions):
-            return packing.with_dense_constants(plan), None
-        digests = [(str(file.relative_to(path.parent)), take(file).digest) for file in companions]
-        sources = [path, *companions] if it.data is None else []
-        files = [take(file).data for file in sources]
-        if packed := self._packed(plan, files, sources):
-            self.replaced.update([it] if sources else ())
-            plan = packing.with_constants_in(plan, packed.data)
-            return plan, plan_entry(plan, info, digests, [packed.data], self._most, packed.digest)
-        plan = packing.with_dense_constants(plan)
-        return plan, plan_entry(plan, info, digests, files, self._most)
-
-    def _packed(self, plan: Plan, files: Sequence[Array], sources: Sequence[Path]) -> Snapshot | None:
-        """All of the plan's constants, as a file that takes the place of the model's own."""
-        places, total = _Constants(files), packing.constant_bytes(plan.constants)
-        made = packing.constant_bytes(x for x in plan.constants if x.value is not None and not places.find(x.value))
-        pays = made >= max(_LEAST_PACKED, min(total // _PACKED_SHARE, self._most))
-        return (
-            self._snapshots.keep(packing.constants_file(plan), sources)
-            if pays and total <= self._snapshots.room
-            else None
-        )
+    def path(self, it: Input) -> Path:
+        """That of an input whose plan it takes."""
+        return self._files[it][0]
 
     def _context(self) -> str:
         chosen = [(name, getattr(self._options, name)) for name in OPTIONS if name not in _INDIFFERENT]
@@ -222,7 +204,7 @@ def plan_entry(
 
     The files are the model's, or else the one whose digest is `packed`.
     """
-    constants = _Constants(files)
+    constants = ConstantPlaces(files)
     documents = [*info, digests, packed], stored.write(plan, constants.place)
     data = "\n".join(json.dumps(document, separators=(",", ":")) for document in documents).encode()
     return Entry("plan", data, b"".join(constants.parts) or None) if constants.size <= most else None
@@ -253,7 +235,7 @@ def _applies(options: Options) -> bool:
     return options.direct and not options.dump and not has_own_ops()
 
 
-class _Constants:
+class ConstantPlaces:
     """Places constants by source and offset. Source 0 is the plan's own bytes, and the others are the files."""
 
     def __init__(self, files: Sequence[Array]) -> None:

@@ -12,10 +12,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from kernelyard.backends.api import Failure, Library, Unit, find_family
-from kernelyard.backends.base import lazy
+from kernelyard.backends.api import Failure, Library, Split, Unit, find_family
 from kernelyard.backends.base.errors import UsageError
 from kernelyard.backends.costs import Machine
 from kernelyard.backends.ir import pickling
@@ -30,16 +29,18 @@ from kernelyard.orchestrator.build.prepared import (
     Divided,
     File,
     JobResult,
+    LoweredGraph,
     Prepared,
     Section,
     Settings,
     Wave,
     summarise,
 )
-from kernelyard.orchestrator.build.resplit import LoweredGraph, foresee, lower_graph, resplit
+from kernelyard.orchestrator.build.resplit import foresee, lower_graph, resplit
 from kernelyard.orchestrator.config.options import Options
 from kernelyard.orchestrator.frontends.common.source import Source
 from kernelyard.orchestrator.frontends.files import read_input
+from kernelyard.orchestrator.frontends.graph import drawing, write
 from kernelyard.orchestrator.frontends.inputs import Input
 from kernelyard.orchestrator.passes.chains import ChainDecision, ChainSplitter
 from kernelyard.orchestrator.passes.cluster import OpFilter
@@ -48,11 +49,6 @@ from kernelyard.orchestrator.passes.fuse import LastPass, Observer, fuse
 from kernelyard.orchestrator.passes.sections import SECTION_OPS
 from kernelyard.orchestrator.passes.strips import Strips
 from kernelyard.orchestrator.telemetry.summary import Resplit
-
-if TYPE_CHECKING:
-    from kernelyard.orchestrator.frontends.graph import drawing, write
-else:
-    drawing, write = (lazy.module(f"kernelyard.orchestrator.frontends.graph.{it}") for it in ("drawing", "write"))
 
 # Roughly the seconds that an op takes to lower, and to find its kernel first. A model's layers repeat, which helps.
 _LOWERING, _SPLITTING = 5e-5, 1e-4
@@ -82,76 +78,93 @@ class Head(NamedTuple):
     sent: list[pickling.Sent]
 
 
-def read(it: Input, settings: Settings, snapshots: Snapshots | None = None, number: int = 0) -> Draft | None:
-    """None for an optional file that proves to be no input. `number` heads its dumps' names."""
-    uncut: set[Node] = set()
+class Stages:
+    """The stages of preparing an input, in whichever process it is."""
 
-    def postpone(graph: Graph, machine: Machine, whole: Collection[Node]) -> Graph:
-        uncut.update(node for node in graph.nodes if node not in whole)
-        return replace(graph, fused=True)
+    def __init__(self, settings: Settings) -> None:
+        self._options, self._backend, self._limits = settings
 
-    if (source := read_input(it, snapshots)) is None:
-        return None
-    source, chains = run_passes(source, settings.options, number, cost_split if settings.options.dump else postpone)
-    return Draft(source, uncut, chains)
+    def read(self, it: Input, snapshots: Snapshots | None = None, number: int = 0) -> Draft | None:
+        """None for an optional file that proves to be no input. `number` heads its dumps' names."""
+        uncut: set[Node] = set()
 
+        def postpone(graph: Graph, machine: Machine, whole: Collection[Node]) -> Graph:
+            uncut.update(node for node in graph.nodes if node not in whole)
+            return replace(graph, fused=True)
 
-def lower(draft: Draft, settings: Settings) -> LoweredGraph:
-    """The rest of preparing, in this process."""
-    source, options = draft.source, settings.options
-    if source.graph and draft.uncut:
-        machine, whole = find_family(options.target, options.generator).machine, set(draft.nodes) - set(draft.uncut)
-        source = replace(source, graph=cost_split(source.graph, machine, whole))
-    return lower_graph(source, settings.backend, options.strict)
+        if (source := read_input(it, snapshots)) is None:
+            return None
+        source, chains = run_passes(source, self._options, number, cost_split if self._options.dump else postpone)
+        return Draft(source, uncut, chains)
 
+    def lower(self, draft: Draft) -> LoweredGraph:
+        """The rest of preparing, in this process."""
+        source, options = draft.source, self._options
+        if source.graph and draft.uncut:
+            machine, whole = find_family(options.target, options.generator).machine, set(draft.nodes) - set(draft.uncut)
+            source = replace(source, graph=cost_split(source.graph, machine, whole))
+        return lower_graph(source, self._backend, options.strict)
 
-def divide(draft: Draft) -> tuple[Head, list[Section]]:
-    """The rest of preparing, as sections for any processes to lower. `join` then gives what `lower` would."""
-    groups: list[list[Node]] = []
-    room = 0
-    for node in draft.nodes:
-        if len(node.ops) > room:
-            groups.append([])
-            room = SECTION_OPS
-        groups[-1].append(node)
-        room -= len(node.ops)
-    assigned = list(draft.source.graph.updates if draft.source.graph else ())
-    head, sections = Head(draft.source, []), []
-    for nodes in groups:
-        data, sent = pickling.send((draft.source.path, nodes, [it for it in nodes if it not in draft.uncut], assigned))
-        head.sent.append(sent)
-        sections.append(Section(data, draft.seconds(nodes)))
-    return head, sections
+    def divide(self, draft: Draft) -> tuple[Head, list[Section]]:
+        """The rest of preparing, as sections for any processes to lower. `join` then gives what `lower` would."""
+        groups: list[list[Node]] = []
+        room = 0
+        for node in draft.nodes:
+            if len(node.ops) > room:
+                groups.append([])
+                room = SECTION_OPS
+            groups[-1].append(node)
+            room -= len(node.ops)
+        assigned = list(draft.source.graph.updates if draft.source.graph else ())
+        head, sections = Head(draft.source, []), []
+        for nodes in groups:
+            data, sent = pickling.send(
+                (draft.source.path, nodes, [it for it in nodes if it not in draft.uncut], assigned)
+            )
+            head.sent.append(sent)
+            sections.append(Section(data, draft.seconds(nodes)))
+        return head, sections
 
+    def join(self, head: Head, replies: Sequence[bytes]) -> LoweredGraph:
+        """An input from its lowered sections, in order."""
+        nodes, steps, resplits, error = list[Node](), list[Step](), list[Resplit](), head.source.error
+        for reply, sent in zip(replies, head.sent, strict=True):
+            its_nodes, its_steps, its_resplits, its_error = pickling.take_back(reply, sent)
+            nodes += its_nodes
+            if not error:
+                steps += its_steps
+                resplits += its_resplits
+                error = its_error
+        source = replace(head.source, graph=head.source.graph and replace(head.source.graph, nodes=tuple(nodes)))
+        return LoweredGraph(source, self._backend, self._options.strict, () if error else steps, error, resplits)
 
-def join(head: Head, replies: Sequence[bytes], settings: Settings) -> LoweredGraph:
-    """An input from its lowered sections, in order."""
-    nodes, steps, resplits, error = list[Node](), list[Step](), list[Resplit](), head.source.error
-    for reply, sent in zip(replies, head.sent, strict=True):
-        its_nodes, its_steps, its_resplits, its_error = pickling.take_back(reply, sent)
-        nodes += its_nodes
-        if not error:
-            steps += its_steps
-            resplits += its_resplits
-            error = its_error
-    source = replace(head.source, graph=head.source.graph and replace(head.source.graph, nodes=tuple(nodes)))
-    return LoweredGraph(source, settings.backend, settings.options.strict, () if error else steps, error, resplits)
+    def foresee(self, steps: Sequence[Step], misses: Collection[str]) -> tuple[dict[Unit, Split], list[Step]]:
+        """The splits that the backend will ask for, and their pieces."""
+        return foresee(steps, misses, self._backend, self._limits)
+
+    def resplit(self, graph: LoweredGraph, failures: Mapping[str, Failure]) -> LoweredGraph:
+        """The graph after one round of failures."""
+        return resplit(graph, failures)
+
+    def run_job(self, calls: Sequence[tuple[str, tuple[Any, ...]]], remote: bool) -> JobResult:
+        """Each call names a method of `PrepareJob`."""
+        return PrepareJob(Settings(self._options, self._backend, self._limits)).run(calls, remote)
 
 
 class PrepareJob:
     """Makes some calls for the driver, and packs their kernels. `failures` are all that the build has met."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._steps = settings, list[Step]()
+        self._settings, self._stages, self._steps = settings, Stages(settings), list[Step]()
         self._family = find_family(settings.options.target, settings.options.generator)
 
     def run(self, calls: Sequence[tuple[str, tuple[Any, ...]]], remote: bool) -> JobResult:
         """Each call names a method below. In another process than the driver's, the log goes into the result."""
-        start, backend = time.monotonic(), self._settings.backend
+        start = time.monotonic()
         with _logged(remote) as log:
             values = [getattr(self, method)(*arguments) for method, arguments in calls]
         names = [step.kernel.name for step in self._steps]
-        splits, pieces = foresee(self._steps, set(names), backend, self._settings.limits)
+        splits, pieces = self._stages.foresee(self._steps, set(names))
         foreseen = {unit.name: split for unit, split in splits.items()}
         wave = Wave(names, self._packed(self._steps), [], foreseen, self._packed(pieces))
         return JobResult(values, wave, log, f"{os.getpid()}/{threading.get_ident()}", start, time.monotonic())
@@ -159,15 +172,15 @@ class PrepareJob:
     def file(self, file: File, failures: Mapping[str, Failure]) -> Prepared | Divided | File | None:
         """A file that cannot be read is given back. Only the driver has its own ops, and can say what is wrong."""
         try:
-            draft = read(Input(Path(file.path), file.data, file.optional), self._settings)
+            draft = self._stages.read(Input(Path(file.path), file.data, file.optional))
         except UsageError:
             return file
         if draft is None or draft.source.error:
             return draft and file
         if sum(len(node.ops) for node in draft.nodes) > 2 * SECTION_OPS and len(draft.nodes) > 1:
-            head, sections = divide(draft)
+            head, sections = self._stages.divide(draft)
             return Divided(pickle.dumps(head), sections)
-        graph = _resplit(lower(draft, self._settings), failures)
+        graph = _resplit(self._stages.lower(draft), failures)
         self._steps += graph.steps
         return self._planned(graph)
 
@@ -175,7 +188,7 @@ class PrepareJob:
         """The reply that `join` takes."""
         (path, nodes, whole, assigned), received = pickling.receive(data)
         nodes = tuple(split_nodes(nodes, self._family.machine, set(whole), set(assigned)))
-        graph = lower(Draft(Source(path, Graph((), nodes, (), {})), (), []), self._settings)
+        graph = self._stages.lower(Draft(Source(path, Graph((), nodes, (), {})), (), []))
         kernels = {step.kernel.name: step.kernel for step in graph.steps}
         steps = [replace(step, kernel=kernels[step.kernel.name]) for step in graph.steps]
         self._steps += steps
@@ -183,7 +196,7 @@ class PrepareJob:
 
     def joined(self, head: bytes, replies: Sequence[bytes], failures: Mapping[str, Failure]) -> Prepared:
         """A file that was `Divided`."""
-        graph = _resplit(join(pickle.loads(head), replies, self._settings), failures)
+        graph = _resplit(self._stages.join(pickle.loads(head), replies), failures)
         self._steps += graph.steps if graph.earlier else ()
         return self._planned(graph)
 

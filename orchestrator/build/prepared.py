@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from kernelyard.backends.api import Backend, Split, Unit
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.base.process import Limits
 from kernelyard.backends.ir.control import kernel_nodes
 from kernelyard.backends.plan.assemble import Step
 from kernelyard.cache.entry import Entry
 from kernelyard.orchestrator.build.plan_cache import PlanInfo
 from kernelyard.orchestrator.config.options import Options
-
-if TYPE_CHECKING:
-    from kernelyard.orchestrator.build.resplit import LoweredGraph
+from kernelyard.orchestrator.frontends.common.source import Source
+from kernelyard.orchestrator.telemetry.summary import Resplit
 
 
 class Settings(NamedTuple):
@@ -47,6 +45,21 @@ class Divided(NamedTuple):
 
     head: bytes
     sections: list[Section]
+
+
+@dataclass(frozen=True)
+class LoweredGraph:
+    """An input's steps in topological order, or its error. Only the outcomes decide it, not when they came."""
+
+    source: Source
+    backend: Backend
+    strict: bool
+    steps: Sequence[Step] = ()
+    error: str | None = None
+    resplits: Sequence[Resplit] = ()
+    """Each failure of a node's kernel, in order, and what came of it."""
+    earlier: Sequence[Sequence[Step]] = ()
+    """The steps that it had in each round in which one of them failed."""
 
 
 class Prepared(NamedTuple):

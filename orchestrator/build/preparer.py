@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,29 +17,32 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from kernelyard.backends.api import Failure, Split, Unit, find_family
-from kernelyard.backends.base import lazy
 from kernelyard.backends.base.collector import collector_paused
 from kernelyard.backends.base.errors import KernelyardError, SetupError
-from kernelyard.backends.base.lazy import pattern
 from kernelyard.backends.generators import source_digest
 from kernelyard.cache.snapshots import Snapshots
 from kernelyard.orchestrator.build.compile_job import LONGEST_BATCH
 from kernelyard.orchestrator.build.compiler import Compiler
 from kernelyard.orchestrator.build.outcome_cache import OutcomeCache, units_of
 from kernelyard.orchestrator.build.plan_cache import FRONT_END, has_own_ops
-from kernelyard.orchestrator.build.prepared import Divided, File, JobResult, Prepared, Section, Settings, Wave
+from kernelyard.orchestrator.build.prepared import (
+    Divided,
+    File,
+    JobResult,
+    LoweredGraph,
+    Prepared,
+    Section,
+    Settings,
+    Wave,
+)
 from kernelyard.orchestrator.config.options import Options
 from kernelyard.orchestrator.executors import Done, Executor, Lost, UnfitWorker
 from kernelyard.orchestrator.frontends.inputs import Input
 from kernelyard.orchestrator.telemetry.timeline import Run
 
 if TYPE_CHECKING:
-    from kernelyard.orchestrator.build import prepare, resplit
-    from kernelyard.orchestrator.build.resplit import LoweredGraph
+    from kernelyard.orchestrator.build.prepare import Draft, Head, Stages
     from kernelyard.orchestrator.passes.chains import ChainDecision
-else:
-    # The front ends and the passes are slow to import, and the driver may need neither.
-    prepare, resplit = lazy.module(f"{__package__}.prepare"), lazy.module(f"{__package__}.resplit")
 
 logger = logging.getLogger("kernelyard.build")
 
@@ -49,7 +53,7 @@ _SMALLEST_SHARE = 0.25
 # What a file takes: in itself, and for each byte of a description or of a graph, which is terser and not yet fused.
 _FILE, _DESCRIPTION_BYTE, _GRAPH_BYTE = 4e-4, 2e-7, 3e-6
 _TRIES = 3
-_DESCRIPTION, _GRAPH, _WEIGHTS = (pattern(rb'"%b"\s*:\s*\[' % key) for key in (b"op_desc", b"ops", b"value"))
+_DESCRIPTION, _GRAPH, _WEIGHTS = (re.compile(rb'"%b"\s*:\s*\[' % key) for key in (b"op_desc", b"ops", b"value"))
 _PROCESS = os.urandom(8)
 
 
@@ -132,9 +136,8 @@ class Preparer:
         splits = {misses[name]: split for name, split in wave.splits.items() if name in misses}
         if not wave.steps:
             return splits, wave.pieces
-        _, backend, limits = self._settings
-        more, pieces = resplit.foresee(wave.steps, misses, backend, limits)
-        return splits | more, wave.pieces | units_of(pieces, backend)
+        more, pieces = _stages(self._settings).foresee(wave.steps, misses)
+        return splits | more, wave.pieces | units_of(pieces, self._settings.backend)
 
     def resplit(self, failures: Mapping[str, Failure]) -> None:
         """End a round: put smaller nodes in place of those whose kernels failed."""
@@ -143,7 +146,7 @@ class Preparer:
         if not failures:
             return
         for it, graph in self.graphs.items():
-            if (smaller := resplit.resplit(graph, failures)) is not graph:
+            if (smaller := _stages(self._settings).resplit(graph, failures)) is not graph:
                 self._hold(it, smaller)
         failed = [it for it, prepared in self.planned.items() if not failures.keys().isdisjoint(prepared.needs)]
         self._calls += [self._with_failures(self._again[it]) for it in failed]
@@ -155,29 +158,30 @@ class Preparer:
             yield replace(wave, names=names)
 
     def _read_here(self) -> None:
-        inputs, self._unread, settings = self._unread, [], self._settings
+        inputs, self._unread = self._unread, []
         if not inputs:
             return
-        drafts: dict[Input, prepare.Draft] = {}
+        drafts: dict[Input, Draft] = {}
         with self._timeline.phase("read"):
+            stages = _stages(self._settings)
             for it in inputs:
                 self._first[it] = None
-                if draft := prepare.read(it, settings, self._snapshots, len(self.chains)):
+                if draft := stages.read(it, self._snapshots, len(self.chains)):
                     drafts[it], self.chains[it] = draft, draft.chains
         spread = self._is_worth_workers(sum(draft.seconds() for draft in drafts.values()))
         with self._timeline.phase("lower"):
             for it, draft in drafts.items():
                 if spread and draft.nodes:
-                    head, sections = prepare.divide(draft)
+                    head, sections = stages.divide(draft)
                     self._lower(sections, partial(self._join, it, head))
                     self._queue_calls(whole_jobs=True)
                 else:
-                    self._first[it] = graph = prepare.lower(draft, settings)
+                    self._first[it] = graph = stages.lower(draft)
                     self._hold(it, graph)
 
-    def _join(self, it: Input, head: prepare.Head, replies: list[bytes]) -> None:
+    def _join(self, it: Input, head: Head, replies: list[bytes]) -> None:
         with self._timeline.phase("lower"):
-            self._first[it] = self.graphs[it] = prepare.join(head, replies, self._settings)
+            self._first[it] = self.graphs[it] = _stages(self._settings).join(head, replies)
 
     def _hold(self, it: Input, graph: LoweredGraph) -> None:
         self.graphs[it] = graph
@@ -292,6 +296,13 @@ class Preparer:
             logging.getLogger(name).log(level, "%s", message)
 
 
+def _stages(settings: Settings) -> Stages:
+    """The front ends and the passes are slow to import, and the driver may need neither."""
+    from kernelyard.orchestrator.build.prepare import Stages
+
+    return Stages(settings)
+
+
 def _identity(options: Options) -> str:
     """All but its settings that decides what a process makes of an input."""
     family = find_family(options.target, options.generator)
@@ -305,7 +316,7 @@ def _run_job(settings: Settings, calls: list[tuple[str, tuple[Any, ...]]], drive
         with collector_paused():
             if remote and (has_own_ops() or _identity(settings.options) != identity):
                 raise UnfitWorker(f"its NumPy ({np.__version__}), kernelyard or ops are not the driver's")
-            return prepare.PrepareJob(settings).run(calls, remote)
+            return _stages(settings).run_job(calls, remote)
     except KernelyardError as error:
         if remote:
             raise UnfitWorker(str(error)) from None

@@ -9,7 +9,6 @@ from functools import partial
 
 from kernelyard.backends.api import Backend, Crashed, Failure, Split, Unit
 from kernelyard.backends.base.errors import InputError
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.base.process import Limits
 from kernelyard.backends.ir.control import kernel_nodes
 from kernelyard.backends.ir.graph import Node, Op
@@ -17,6 +16,7 @@ from kernelyard.backends.loops.kernel import Binding, Kernel
 from kernelyard.backends.loops.lower import lower
 from kernelyard.backends.loops.repeats import LoweringCache
 from kernelyard.backends.plan.assemble import Step
+from kernelyard.orchestrator.build.prepared import LoweredGraph
 from kernelyard.orchestrator.frontends.common.source import Source
 from kernelyard.orchestrator.passes.split import can_split, split
 from kernelyard.orchestrator.telemetry.summary import Resplit
@@ -29,21 +29,6 @@ _MOST_FORESEEN = 16
 
 class GeneratorError(Exception):
     """kernelyard's own code generator raised, in a strict build."""
-
-
-@dataclass(frozen=True)
-class LoweredGraph:
-    """An input's steps in topological order, or its error. Only the outcomes decide it, not when they came."""
-
-    source: Source
-    backend: Backend
-    strict: bool
-    steps: Sequence[Step] = ()
-    error: str | None = None
-    resplits: Sequence[Resplit] = ()
-    """Each failure of a node's kernel, in order, and what came of it."""
-    earlier: Sequence[Sequence[Step]] = ()
-    """The steps that it had in each round in which one of them failed."""
 
 
 def lower_graph(source: Source, backend: Backend, strict: bool) -> LoweredGraph:

@@ -11,8 +11,8 @@ from kernelyard.backends.base.errors import InputError, UsageError
 from kernelyard.backends.plan.assemble import Step
 from kernelyard.orchestrator.build.loop import build_kernels
 from kernelyard.orchestrator.build.outcome_cache import OutcomeCache, open_cache
+from kernelyard.orchestrator.build.prepared import LoweredGraph
 from kernelyard.orchestrator.build.preparer import Preparer
-from kernelyard.orchestrator.build.resplit import LoweredGraph
 from kernelyard.orchestrator.config.options import Options
 from kernelyard.orchestrator.diagnostics.chains import ChainFinding, chain_finding, chain_lines
 from kernelyard.orchestrator.frontends.files import read_sources

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import field
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
 from kernelyard.backends.base.errors import InputError
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir.dtypes import FLOATS, HALVES, ITEMSIZE, STORABLE, name_of, numpy_dtype
 from kernelyard.backends.ir.graph import Composite, Control, Op, Origin, Tensor, apply, check_limits
 from kernelyard.backends.ir.meanings import Array

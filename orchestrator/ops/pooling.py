@@ -4,11 +4,11 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import reduce
 from typing import Annotated, Any, Literal, NamedTuple
 
 from kernelyard.backends.base.errors import InputError
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir.dtypes import REALS
 from kernelyard.backends.ir.meanings import identity
 from kernelyard.backends.ir.sizes import Dynamic, Shape, Size, dense_strides, product

@@ -3,10 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.costs import Machine
 from kernelyard.backends.ir.graph import Graph, Node, Op, Tensor
 from kernelyard.orchestrator.passes.epilogues import Chain, find_chains

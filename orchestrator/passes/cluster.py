@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from kernelyard.backends.base.errors import UsageError
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir.graph import Graph, Node, Op, Origin, Tensor
 from kernelyard.orchestrator.ops.table import OPS, PRODUCT
 from kernelyard.orchestrator.passes.split import Placed, placed_nodes

@@ -6,9 +6,8 @@ size, and each op brings a bounded number of trials, so the time is linear in th
 """
 
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.costs import Machine
 from kernelyard.backends.ir.graph import Graph, Node, Op, Tensor, apply
 from kernelyard.backends.ir.ops import Kind

@@ -2,10 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir.graph import Op, Tensor, apply
 from kernelyard.backends.ir.sizes import Size, dense_strides
 from kernelyard.backends.plan.devices import portions

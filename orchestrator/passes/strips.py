@@ -1,9 +1,9 @@
 """Decides whether one device should run a chain strip by strip, so that its intermediates stay in cache."""
 
 import math
+from dataclasses import dataclass
 from itertools import pairwise
 
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.costs import Demand, Machine
 from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.ir.graph import Tensor

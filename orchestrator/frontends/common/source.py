@@ -1,11 +1,10 @@
 """What a front end makes of one input."""
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir.graph import Graph
 from kernelyard.backends.ir.meanings import Array
 

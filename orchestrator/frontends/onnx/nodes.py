@@ -2,12 +2,11 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from kernelyard.backends.base.errors import InputError
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir.dtypes import SUB_BYTE, computed_in
 from kernelyard.backends.ir.sizes import is_late
 from kernelyard.orchestrator.frontends.onnx.order import ordered

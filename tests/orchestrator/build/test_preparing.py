@@ -83,7 +83,7 @@ def test_files_come_to_the_same_plans_and_the_driver_opens_none(shop, tasks, mon
     paths = [*shop.inputs(*map(numbered, range(12)), chain("Tanh", "Exp", "Neg")), deep_file(shop.folder / "deep.json")]
     with monkeypatch.context() as patch:
         patch.setattr(prepare, "read_input", None)
-        patch.setattr(prepare, "join", None)
+        patch.setattr(prepare.Stages, "join", None)
         patch.setattr(PackedKernel, "__getattr__", lambda _, name: getattr(object(), name))
         spread = built(paths, jobs=2, trace=shop.folder / "trace")
         assert plans(built(paths)) == plans(spread)

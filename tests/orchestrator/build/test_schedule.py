@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import reduce
-from types import SimpleNamespace
 
 from compilers import AWAIT_GO, Workshop, numbered
 from graphs import graph_of
@@ -11,7 +10,7 @@ from kernelyard.backends.api import find_backend
 from kernelyard.backends.base.process import Limits
 from kernelyard.backends.loops.lower import lower
 from kernelyard.backends.plan import assemble
-from kernelyard.orchestrator.build import builder
+from kernelyard.orchestrator.build import planner
 from kernelyard.orchestrator.build.compile_job import batches, longest_first
 from kernelyard.orchestrator.build.resplit import foresee, step_for
 from kernelyard.orchestrator.executors.ray_claims import ClaimTable
@@ -75,7 +74,7 @@ def test_a_plan_is_made_while_its_kernels_compile_and_only_once(shop: Workshop, 
         made.append(arguments)
         return real(*arguments)
 
-    monkeypatch.setattr(builder, "assemble", SimpleNamespace(assemble=make))
+    monkeypatch.setattr(planner, "assemble", make)
     shop.hook(AWAIT_GO)
     assert (shop.build(shop.many([0]), executor="local", timeout=30).compiled, len(made)) == (1, 1)
 

@@ -237,8 +237,9 @@ def test_bodies_survive_workers_and_failed_kernels(warm_cache):
     name, options = "triangle", load_options(cache_dir=warm_cache, executor="local")
     with open_cache(options) as cache:
         settings = Settings(options, cache.backend, cache.limits)
-        head, sections = prepare.divide(prepare.read(Input(Source(Path(name), GRAPHS[name])), settings))
-        whole = prepare.join(head, [prepare.PrepareJob(settings).section(it.data) for it in sections], settings)
+        stages = prepare.Stages(settings)
+        head, sections = stages.divide(stages.read(Input(Source(Path(name), GRAPHS[name]))))
+        whole = stages.join(head, [prepare.PrepareJob(settings).section(it.data) for it in sections])
         cut = resplit(whole, {it.kernel.name: Rejected("no") for it in whole.steps if len(it.node.ops) > 1})
         assert len(cut.steps) > len(whole.steps)
         units = units_of(cut.steps, cache.backend)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from kernelyard.backends.base.errors import InputError
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir.sizes import Size, is_late, product
 from kernelyard.orchestrator.frontends.onnx.tracing.writer import ModelWriter
 from kernelyard.orchestrator.ops.expression import Value

@@ -5,12 +5,11 @@ are still recorded, and are dropped later unless data needs them. No op's rule n
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir.dimensions import shape_at
 from kernelyard.backends.ir.dtypes import numpy_dtype
 from kernelyard.backends.ir.evaluate import compute, fold
