@@ -101,7 +101,7 @@ def test_a_network_has_its_longest_chains(network, lengths):
     assert [len(decision.chain) for decision in decisions] == lengths
     assert_independent(after)
     assert_same(before, after)
-    relus = [node for node in after.nodes if any(op.origin.name == "ReLU" for op in node.ops)]
+    relus = [node for node in after.nodes if any(op.origin and op.origin.name == "ReLU" for op in node.ops)]
     assert relus
     assert all(any(op.name == "Conv2D" for op in node.ops) for node in relus)
 
