@@ -20,8 +20,9 @@ def filter_bands(product: Product, geometry: Geometry, buffers: Sequence[Tensor]
     groups, filters, depth, channels = geometry.batch, geometry.columns, geometry.depth, geometry.left_strides[0]
     if geometry.placing[-1] != 0 or groups * filters * depth != buffers[product.right].size:
         return None
-    if filters == channels == 1:
-        groups, filters = 1, groups
+    assert isinstance(filters, int) and isinstance(channels, int)
+    if channels <= filters < _BAND and _BAND % filters == 0:  # small groups share bands: see native/depthwise.c
+        groups, filters = 1, groups * filters
     arguments = groups, filters, channels, geometry.right_strides[1] != 1
     return Packing(geometry._replace(panel=_BAND), (product.right,), _bands, arguments)
 

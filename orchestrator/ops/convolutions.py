@@ -1,5 +1,6 @@
 """Transposed convolutions and the gradients of a convolution's filters, as products. Channels come last."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from kernelyard.orchestrator.ops.slicing import padded
 from kernelyard.orchestrator.ops.table import PRODUCT
 from kernelyard.orchestrator.ops.validation import NonNegativeInt, PositiveInt
 
+_MOST_PHASES_APART = 4
 _SMALLEST_PRODUCT = 16
 """A group with fewer pairs of channel and filter would fill too little of a product's vectors."""
 
@@ -35,9 +37,11 @@ class _Axis(NamedTuple):
     skipped: Size
 
 
-def _axis(slide: Slide, size: Size, length: Size) -> _Axis:
+def _axis(slide: Slide, size: Size, length: Size, apart: bool) -> _Axis:
+    """With `apart`, each phase has a convolution of its own."""
     fewest, extra = divmod(slide.taps, slide.stride)
     runs = [run for run in ((0, extra, fewest + 1), (extra, slide.stride - extra, fewest)) if all(run[1:])]
+    runs = [(first + n, 1, taps) for first, count, taps in runs for n in range(count)] if apart else runs
     most, least = ((taps - 1) * slide.dilation for _, _, taps in (runs[0], runs[-1]))
     # What would be cropped is not computed, where that is known now.
     unwanted = min(max(slide.head // slide.stride, 0), least) if isinstance(slide.head, int) else 0
@@ -91,10 +95,12 @@ def convolved_transposed(
     own in a plain convolution, so the zeros between the elements of `x` are never multiplied.
     """
     axes, rank, filters = [], len(slides), weights.shape[1]
+    # Phases of a depthwise one would lie among its channels, and could be parted only element by element.
+    apart = groups > 1 and filters == 1 and math.prod(it.stride for it in slides) <= _MOST_PHASES_APART
     for axis, (slide, length) in enumerate(zip(slides, lengths, strict=True), 1):
         dilated = slide.dilation > 1 and slide.stride > 1
         x = _spread(g, x, axis, slide.stride) if dilated else x
-        axes.append(_axis(slide._replace(stride=1) if dilated else slide, x.shape[axis], length))
+        axes.append(_axis(slide._replace(stride=1) if dilated else slide, x.shape[axis], length, apart))
 
     def woven(*chosen: _Phases) -> Any:
         """With an axis of phases after each spatial one."""

@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Annotated, Any, Literal, NamedTuple
 
 from kernelyard.backends.base.errors import InputError
@@ -20,7 +20,7 @@ from kernelyard.orchestrator.ops.slicing import padded
 from kernelyard.orchestrator.ops.table import STRUCTURED
 from kernelyard.orchestrator.ops.validation import NonNegativeInt, PositiveInt, Where
 
-_MOST_UNROLLED = 9
+_MOST_UNROLLED, _MOST_UNROLLED_ALONG = 9, 13
 
 
 class Slide(NamedTuple):
@@ -104,9 +104,21 @@ class Windows:
         return reduced(self.g, name, windows, range(len(self.slides)), keep_dims=False)
 
     def sums(self, x: Value) -> Any:
-        if self.are_small and x.dtype == "float32":
-            return reduce(self.g.Add, self.each(x, 0))
+        if self._can_unroll and x.dtype == "float32":
+            return self._unrolled("Add", x, 0)
         return self.reduced("ReduceSum", self.of(x, 0))
+
+    @property
+    def _can_unroll(self) -> bool:
+        return all(slide.taps <= _MOST_UNROLLED_ALONG for slide in self.slides)
+
+    def _unrolled(self, name: str, x: Value, fill: Any) -> Any:
+        """Each window's elements, combined by this op. Larger windows go one axis at a time."""
+        if self.are_small or len(self.slides) == 1:
+            return reduce(partial(self.g.op, name), self.each(x, fill))
+        for axis, (slide, count, overhangs) in enumerate(zip(self.slides, self.counts, self.overhangs, strict=True)):
+            x = Windows(self.g, x.shape, [slide], [count], [overhangs], self.first + axis)._unrolled(name, x, fill)
+        return x
 
     def shared_out(self, shares: Value) -> Any:
         """The gradient of `sums`, without dilation: each element sums the shares of the windows that hold it."""
@@ -122,7 +134,7 @@ class Windows:
     def maxima(self, x: Value) -> tuple[Any, Any]:
         """The windows, and the greatest element of each."""
         windows = self.of(x, least := identity("Maximum", x.dtype).item())
-        most = reduce(self.g.Maximum, self.each(x, least)) if self.are_small else self.reduced("ReduceMax", windows)
+        most = self._unrolled("Maximum", x, least) if self._can_unroll else self.reduced("ReduceMax", windows)
         return windows, most
 
     def populations(self, with_padding: bool) -> Any:

@@ -121,8 +121,7 @@ int ky_convolutions(const ky_call *call, const ky_services *services) {
     const int64_t images = shape->pixels / (shape->result.height * shape->result.width);
     const int64_t elements = images * shape->image.height * shape->image.width * shape->channels;
     locate_operands(&job);
-    if (shape->groups > 1 && shape->filters == 1 && shape->groups == shape->channels) job.method = DEPTHWISE;
-    if (job.method == DEPTHWISE) shape->filters = shape->groups, shape->groups = 1;
+    if (has_small_groups(shape)) job.method = DEPTHWISE, shape->filters *= shape->groups, shape->groups = 1;
     lengthen_lines(shape);
     choose_runs(&job, job.method == DIRECT);
 

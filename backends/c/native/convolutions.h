@@ -38,7 +38,7 @@ typedef const float *const *table;
 typedef struct {
     const ky_call *call;
     const ky_services *services;
-    geometry shape; /* A depthwise convolution has one group here, and a filter for each channel. */
+    geometry shape; /* Small groups, as in a depthwise convolution, are one here, with the filters of all. */
     enum { DIRECT, DEPTHWISE, WINOGRAD, FEW_FILTERS } method;
     const char *weights; /* as they were given */
     ky_codes codes;
