@@ -6,7 +6,7 @@ The standard `dataclass` compiles six methods for each class as it is defined, a
 import dataclasses
 import re
 from collections.abc import Callable
-from dataclasses import MISSING, FrozenInstanceError, fields
+from dataclasses import MISSING, FrozenInstanceError, fields, is_dataclass
 from functools import partial
 from importlib import import_module
 from operator import attrgetter
@@ -16,16 +16,12 @@ __all__ = ["dataclass", "pattern", "resolve_name"]
 
 
 def _dataclass(cls: Any = None, /, *, frozen: bool = False, eq: bool = True, **layout: bool) -> Any:
-    """The standard one, but that only `__init__` is compiled, at its first call. Until then it has no signature."""
+    """The standard one, but that only `__init__` is compiled, when it is first used."""
     if cls is None:
         return partial(_dataclass, frozen=frozen, eq=eq, **layout)
-    cls = dataclasses.dataclass(cls, init=False, repr=False, eq=False, **layout)
-
-    def first_init(self: object, /, *arguments: Any, **named: Any) -> None:
-        cls.__init__ = init = _compiled_init(cls, frozen)
-        init(self, *arguments, **named)
-
-    methods: dict[str, Any] = {"__init__": first_init, "__repr__": _repr}
+    # Freezing compiles two methods, but the standard one insists on it for a frozen class's heir.
+    cls = dataclasses.dataclass(cls, init=False, repr=False, eq=False, frozen=frozen and is_dataclass(cls), **layout)
+    methods: dict[str, Any] = {"__init__": _Init(cls, frozen), "__repr__": _repr}
     if eq:
         key = attrgetter("__class__", *[it.name for it in fields(cls) if it.compare])
         methods["__eq__"] = lambda self, other: key(self) == key(other) if type(self) is type(other) else NotImplemented
@@ -35,17 +31,38 @@ def _dataclass(cls: Any = None, /, *, frozen: bool = False, eq: bool = True, **l
         methods |= {"__setstate__": _set_slots} if layout.get("slots") else {}
     for name in methods.keys() - vars(cls).keys():
         setattr(cls, name, methods[name])
+    # A standard dataclass asks this of the classes that it extends.
+    cls.__dataclass_params__.frozen = frozen
     return cls
 
 
+class _Init:
+    """Puts the real `__init__` in its place, for a call or for `inspect.signature`."""
+
+    def __init__(self, cls: Any, frozen: bool) -> None:
+        self._cls, self._frozen = cls, frozen
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        self._cls.__init__ = init = _compiled_init(self._cls, self._frozen)
+        return init.__get__(instance, owner)
+
+
+class _Factory:
+    def __repr__(self) -> str:
+        return "<factory>"
+
+
+_FACTORY = _Factory()
+
+
 def _compiled_init(cls: Any, frozen: bool) -> Callable[..., None]:
-    scope: dict[str, Any] = {"_set": object.__setattr__, "_MISSING": MISSING}
+    scope: dict[str, Any] = {"_set": object.__setattr__, "_FACTORY": _FACTORY}
     positional, named, lines = list[str](), list[str](), list[str]()
     for it in fields(cls):
         name, made = it.name, it.default_factory is not MISSING
         scope[f"_{name}_"] = it.default_factory if made else it.default
-        default = "=_MISSING" if made else "" if it.default is MISSING else f"=_{name}_"
-        value = f"_{name}_() if {name} is _MISSING else {name}" if made else name
+        default = "=_FACTORY" if made else "" if it.default is MISSING else f"=_{name}_"
+        value = f"_{name}_() if {name} is _FACTORY else {name}" if made else name
         if it.init:
             (named if it.kw_only else positional).append(name + default)
         elif default:
@@ -57,7 +74,8 @@ def _compiled_init(cls: Any, frozen: bool) -> Callable[..., None]:
     parameters = ", ".join(["self", *positional, *["*"] * bool(named), *named])
     exec(f"def __init__({parameters}): {'; '.join(lines)}", scope)
     init: Callable[..., None] = scope["__init__"]
-    init.__qualname__ = f"{cls.__qualname__}.__init__"
+    init.__module__, init.__qualname__ = cls.__module__, f"{cls.__qualname__}.__init__"
+    init.__annotations__ = {it.name: it.type for it in fields(cls) if it.init} | {"return": None}
     return init
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import pickle
 import re
 from dataclasses import FrozenInstanceError, asdict, field, replace
@@ -49,6 +50,19 @@ def test_a_lazy_dataclass_is_like_a_standard_one(dataclass):
     for change in (lambda it: setattr(it, "x", 2), lambda it: delattr(it, "x")):
         with pytest.raises(FrozenInstanceError):
             change(Point(1))
+
+
+def test_a_lazy_dataclass_has_its_signature_before_its_first_call():
+    for standard, ours in zip(classes(dataclasses.dataclass), classes(lazy.dataclass), strict=True):
+        assert str(inspect.signature(ours)) == str(inspect.signature(standard))
+
+
+def test_a_standard_dataclass_may_extend_a_lazy_one():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Tagged(classes(lazy.dataclass)[0]):
+        tag: str
+
+    assert replace(Tagged(2, tag="a"), x=3).double == 6
 
 
 def test_a_frozen_class_with_slots_is_copied_and_pickled():
