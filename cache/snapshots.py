@@ -91,15 +91,16 @@ class Snapshots:
         if path not in self._taken:
             with _holding_still(path) as (file, size):
                 snapshot = self._shared(path, file, size) or _private(file, size)
-            if snapshot.data.size != size or snapshot.digest != self._digests.get(path, snapshot.digest):
-                raise OSError(0, "it is being written")
-            self._taken[path] = snapshot
+            self._taken[path], self._digests[path] = snapshot, snapshot.digest
         return self._taken[path]
 
     def digest(self, path: Path) -> str:
-        """That of what `take` gives, or would give. A large file is neither copied nor held for it."""
+        """That of what `take` gave, or else of the file as it is. A large one is neither copied nor held for it.
+
+        So a later `take` may give other bytes, if the file has been saved over.
+        """
         self._settle()
-        if path not in self._taken and path not in self._digests and self._config:
+        if path not in self._digests and self._config:
             with _holding_still(path) as (file, size):
                 found = self._digest(file, size, self._config) if size >= _LEAST_SHARED else None
             if found:
@@ -154,7 +155,16 @@ class Snapshots:
         with suppress(OSError):
             if (snapshot := self._checked(copy)) and not self._config.read_only:
                 os.utime(copy)
-        return snapshot
+        return snapshot or self._reclaimed(copy)
+
+    def _reclaimed(self, copy: Path) -> Snapshot | None:
+        """A file that another user could change is not mapped, but its name still vouches for what is read from it."""
+        with suppress(OSError):
+            with _holding_still(copy) as (file, size):
+                snapshot = _private(file, size)
+            if snapshot.digest == copy.name:
+                return (self.keep([snapshot.data.data], ()) if size <= self.room else None) or snapshot
+        return None
 
     def _shared(self, path: Path, file: FileIO, size: int) -> Snapshot | None:
         config = self._config
@@ -263,7 +273,8 @@ def _private(file: FileIO, size: int) -> Snapshot:
     file.seek(0)
     while count := file.readinto(data[filled:].data):
         filled += count
-    data = data[:filled]
+    if filled != size:
+        raise OSError(0, "it is being written")
     data.flags.writeable = memory.flags.writeable = False
     return Snapshot(data, xxh3_128(data.data).hexdigest())
 
@@ -294,14 +305,16 @@ def _stored(file: FileIO, copy: Path) -> Snapshot | None:
             copied, size = 0, os.fstat(file.fileno()).st_size
             while copied < size and (count := os.sendfile(target.fileno(), file.fileno(), copied, size - copied)):
                 copied += count
-    return _mapped(copy)
+        if not (snapshot := _mapped(copy)):
+            copy.unlink(missing_ok=True)  # the file has changed since it was hashed
+        return snapshot
 
 
 def _written(chunks: Iterable[bytes | memoryview], folder: Path) -> Snapshot:
     """Their name is known only once they are written. If another process was first, its file is shared."""
-    digest, unnamed = xxh3_128(), folder / "unnamed"
+    # On a network file system, the lock may not hold between machines.
+    digest, unnamed = xxh3_128(), folder / f"unnamed-{os.urandom(8).hex()}"
     with _turn(folder.parent):
-        unnamed.unlink(missing_ok=True)
         with drafting(unnamed, mode=0o400, sync=False) as draft, draft.open("wb") as target:
             for chunk in chunks:
                 digest.update(chunk)

@@ -95,6 +95,7 @@ class PlanCache:
     def __init__(self, inputs: Iterable[Input], cache: OutcomeCache, options: Options, snapshots: Snapshots) -> None:
         self._cache, self._options, self._snapshots = cache, options, snapshots
         self._files: dict[Input, tuple[Path, Key]] = {}
+        self._hashed: dict[Input, str] = {}
         self.most = min(_LARGEST_PLAN, options.cache_size // _SHARE_OF_CACHE)
         """The most bytes that an entry may take."""
         paths = {it: path for it in inputs if (path := _cached_under(it))} if _applies(options) else {}
@@ -105,7 +106,7 @@ class PlanCache:
             if content := self._model_digest(path) if it.data is None else xxh3_128_hexdigest(it.data):
                 # The name decides the format, and is given to nodes that have none.
                 name = f"plan_{xxh3_128_hexdigest(os.fsencode(context + content + path.name))}"
-                reader = readers.get(it)
+                reader, self._hashed[it] = readers.get(it), content
                 self._files[it] = path, self._model_key(name, reader, versions[reader]) if reader else Key(name, ())
 
     def find(self) -> dict[Input, CachedPlan]:
@@ -136,7 +137,10 @@ class PlanCache:
     def takes(self, it: Input, info: PlanInfo) -> bool:
         """Whether a plan is worth storing: any build of the same bytes would meet the same failures."""
         lasts = all(resplit.cause in ("split", "rejected") for resplit in info.resplits)
-        return lasts and it in self._files and not self._options.read_only
+        if not lasts or it not in self._files or self._options.read_only:
+            return False
+        # A model may have been saved over between its hashing and its reading.
+        return it.data is not None or self._snapshots.digest(self.path(it)) == self._hashed[it]
 
     def store(self, entries: Mapping[Input, Entry | None]) -> None:
         """Those of them that are not too large."""
@@ -187,7 +191,9 @@ class PlanCache:
         with suppress(OSError):
             if all(snapshots.digest(file) == digest for file, digest in digests.items()):
                 if not packed:
-                    return [snapshots.take(file).data for file in (path, *digests)]
+                    taken = [snapshots.take(file) for file in (path, *digests)]
+                    unchanged = [file.digest for file in taken] == [self._hashed[it], *digests.values()]
+                    return [file.data for file in taken] if unchanged else None
                 return [kept.data] if (kept := snapshots.kept(packed)) else None
         return None
 

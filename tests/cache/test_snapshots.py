@@ -181,17 +181,16 @@ def test_large_files_of_one_size_each_get_their_own_bytes(tmp_path):
 
 
 @pytest.mark.parametrize("changed", [False, True])
-def test_a_copy_that_is_started_early_holds_the_bytes_that_were_hashed(tmp_path, changed):
+def test_a_copy_that_is_started_early_is_named_for_its_own_bytes(tmp_path, changed):
     (path := tmp_path / "file").write_bytes(b"a" * MIB)
     with Snapshots(Options(cache_dir=tmp_path / "cache").disk) as taken:
         digest = taken.digest(path)
         path.write_bytes((b"b" if changed else b"a") * MIB)
         taken.take_soon(path)
-        if changed:
-            with pytest.raises(OSError, match="being written"):
-                taken.take(path)
-        else:
-            assert (taken.take(path).digest, taken.take(path).data.tobytes()) == (digest, b"a" * MIB)
+        snapshot = taken.take(path)
+        assert snapshot.data.tobytes() == path.read_bytes()
+        assert snapshot.digest == taken.digest(path) and (snapshot.digest != digest) == changed
+    assert [copy.name for copy in copies(tmp_path / "cache")] == ([] if changed else [digest])
 
 
 def test_a_guessed_file_is_served_only_under_its_own_digest_and_if_it_is_whole(tmp_path):

@@ -1,5 +1,6 @@
 """Constant weights are packed once, and a warm build maps them in place of the model's files."""
 
+import errno
 import gc
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from numpy.testing import assert_array_equal
 from onnx_models import model
 
 import kernelyard
+from kernelyard.backends.c import packers
+from kernelyard.backends.plan import packing
 from kernelyard.cache import snapshots
 from kernelyard.cache.config import WEIGHTS
 from kernelyard.orchestrator.build import plan_cache, prepare
@@ -85,6 +88,56 @@ def test_packed_weights_that_are_lost_are_made_again(tmp_path, warm_cache, build
         program, was_read = build(path)
         assert was_read == expected
         assert_array_equal(program(X)[0], X @ _weights(3))
+
+
+@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize("known", ["not", "packed", "plain"])
+def test_a_model_that_is_saved_over_once_it_is_hashed(tmp_path, warm_cache, build, monkeypatch, external, known):
+    """The build gives either model, and neither is later taken for the other."""
+    seeds, real = [10 * len(known) + 2 * external + it for it in (0, 1)], snapshots.Snapshots.digest
+    path, results = _save(tmp_path, _weights(seeds[0]), external), [X @ _weights(it) for it in seeds]
+    if known == "plain":
+        monkeypatch.setattr(packers, "PACKERS", ())
+    if known != "not":
+        build(path)
+        snapshots.clear(warm_cache)
+
+    def meddling(self, file):
+        digest = real(self, file)
+        if file.name == ("m.data" if external and known != "not" else "m.onnx"):
+            patch.undo()
+            _save(tmp_path, _weights(seeds[1]), external)
+        return digest
+
+    with monkeypatch.context() as patch:
+        patch.setattr(snapshots.Snapshots, "digest", meddling)
+        [result] = build(path)[0](X)
+    assert any(np.array_equal(result, it) for it in results)
+    for seed, expected in zip(seeds, results, strict=True):
+        assert_array_equal(build(_save(tmp_path, _weights(seed), external))[0](X)[0], expected)
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+def test_packed_weights_that_others_could_change_are_copied_and_need_no_reader(tmp_path, warm_cache, build, read_only):
+    build(path := _save(tmp_path, _weights(7)))
+    [file] = (warm_cache / WEIGHTS).iterdir()
+    file.chmod(0o666)
+    with file.open("r+b") as other:
+        program, was_read = build(path, read_only=read_only)
+        other.write(bytes(4096))
+    assert not was_read
+    assert_array_equal(program(X)[0], X @ _weights(7))
+
+
+def test_a_disk_that_fills_while_weights_are_packed_loses_nothing(tmp_path, warm_cache, build, monkeypatch):
+    def filling(plan):
+        yield b"some"
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(packing, "constants_file", filling)
+    for _ in range(2):
+        assert_array_equal(build(_save(tmp_path, _weights(8)))[0](X)[0], X @ _weights(8))
+    assert all(len(file.name) == 32 for file in (warm_cache / WEIGHTS).iterdir())
 
 
 def test_large_weights_that_cannot_be_cached_are_not_packed(tmp_path, build, monkeypatch):
