@@ -6,7 +6,7 @@ The standard `dataclass` compiles six methods for each class as it is defined, a
 import dataclasses
 import re
 from collections.abc import Callable
-from dataclasses import MISSING, FrozenInstanceError, fields, is_dataclass
+from dataclasses import MISSING, FrozenInstanceError, fields
 from functools import partial
 from importlib import import_module
 from operator import attrgetter
@@ -19,8 +19,13 @@ def _dataclass(cls: Any = None, /, *, frozen: bool = False, eq: bool = True, **l
     """The standard one, but that only `__init__` is compiled, when it is first used."""
     if cls is None:
         return partial(_dataclass, frozen=frozen, eq=eq, **layout)
-    # Freezing compiles two methods, but the standard one insists on it for a frozen class's heir.
-    cls = dataclasses.dataclass(cls, init=False, repr=False, eq=False, frozen=frozen and is_dataclass(cls), **layout)
+    # Freezing compiles two methods, and the standard one would insist on it if it saw a frozen base.
+    bases = [it.__dataclass_params__ for it in cls.__mro__ if frozen and hasattr(it, "__dataclass_params__")]
+    for it in bases:
+        it.frozen = False
+    cls = dataclasses.dataclass(cls, init=False, repr=False, eq=False, **layout)
+    for it in (*bases, cls.__dataclass_params__):
+        it.frozen = frozen
     methods: dict[str, Any] = {"__init__": _Init(cls, frozen), "__repr__": _repr}
     if eq:
         key = attrgetter("__class__", *[it.name for it in fields(cls) if it.compare])
@@ -31,8 +36,6 @@ def _dataclass(cls: Any = None, /, *, frozen: bool = False, eq: bool = True, **l
         methods |= {"__setstate__": _set_slots} if layout.get("slots") else {}
     for name in methods.keys() - vars(cls).keys():
         setattr(cls, name, methods[name])
-    # A standard dataclass asks this of the classes that it extends.
-    cls.__dataclass_params__.frozen = frozen
     return cls
 
 
