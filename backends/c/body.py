@@ -110,6 +110,7 @@ class Body:
         self._stepping: dict[int, None] = {}
         self._totals: dict[str, Value] = {}
         self._varies: dict[int, Varies] = {}
+        self._copies_rows = False
         self._top: list[str] = []
         self._before: list[str] = []
         self._inside: list[str] = []
@@ -136,7 +137,8 @@ class Body:
             at = self._address(
                 self._access("KY_WRITE", store.access), dtype, self._moves(store.access) | Varies.BY_COLUMN
             )
-            self._inside.append(f"ky_store({_typed(dtype)}, {at}, v{store.value}, n);")
+            ahead = f"__builtin_prefetch({at} + KY_AHEAD); " * self._copies_rows
+            self._inside.append(f"{ahead}ky_store({_typed(dtype)}, {at}, v{store.value}, n);")
 
     def _goes_down(self) -> bool:
         """With rows as the inner loop, totals stay in registers, but each operand is as many streams as rows."""
@@ -250,8 +252,10 @@ class Body:
             moves, expression = _SOURCES.get(value.op, Body._computed)(self, value)
             varies |= moves
         self._varies[number] = varies
-        lines = self._inside if self._inner in varies else self._before if varies else self._top
-        lines.append(f"const ky_{value.dtype} v{number} = {expression};")
+        self._lines_for(varies).append(f"const ky_{value.dtype} v{number} = {expression};")
+
+    def _lines_for(self, varies: Varies) -> list[str]:
+        return self._inside if self._inner in varies else self._before if varies else self._top
 
     def _computed(self, value: Value) -> tuple[Varies, str]:
         names = [f"v{operand}" for operand in value.operands]
@@ -282,14 +286,18 @@ class Body:
 
     def _gather(self, value: Value) -> tuple[Varies, str]:
         access, cursor = self._nest.accesses[value.source], self._access("KY_AS_IS", value.source)
-        moves = self._moves(value.source) | Varies.BY_COLUMN
+        moves, typed = self._moves(value.source) | Varies.BY_COLUMN, _typed(access.dtype)
         adjacent = self._column_axis != NO_AXIS and access.steps[self._column_axis] == "1"
-        function = (
-            "ky_gather_run" if adjacent and Varies.BY_COLUMN not in self._varies[value.operands[0]] else "ky_gather"
-        )
-        names = ", ".join(f"v{operand}" for operand in value.operands)
-        at, step = self._address(cursor, None, moves), f"tile->operands[{cursor}].column"
-        return moves, f"{function}({_typed(access.dtype)}, {at}, {step}, {names}, n)"
+        names, chosen = [f"v{operand}" for operand in value.operands], self._varies[value.operands[0]]
+        if not adjacent or Varies.BY_COLUMN in chosen:
+            at, step = self._address(cursor, None, moves), f"tile->operands[{cursor}].column"
+            return moves, f"ky_gather({typed}, {at}, {step}, {', '.join(names)}, n)"
+        varies, row, size = moves & Varies.BY_ROW, f"row{len(self._varies)}", ITEMSIZE[access.dtype]
+        where = f"{self._address(cursor, None, varies)}, {', '.join(f'{it}[0]' for it in names)} * {size}"
+        self._top.append(f"const char *{row} = 0;")
+        self._lines_for(varies | chosen).append(f"KY_CHOOSE_ROW({row}, {where});")
+        self._copies_rows |= self._inner is Varies.BY_COLUMN and not self._pass.kept
+        return moves, f"ky_load_chosen({typed}, {row}, column * {size}, n)"
 
     def _combine(self, value: Value, total: str, other: str, dtype: str) -> str:
         combined = spell(_repeated(value), [total, "other"], dtype, dtype)

@@ -371,10 +371,16 @@ KY_INLINE int64_t ky_wrap_index(int64_t index, int64_t length) { return index < 
         ky_decode_##dtype(found);                                                                    \
     })
 
-/* The same, when all lanes share the index and are adjacent. */
-#define ky_gather_run(dtype, bits, at, step, index, length, stride, n)                                                 \
-    ({                                                                                                                 \
-        const uint64_t chosen = ky_wrap_index((index)[0], (length)[0]);                                                \
-        ky_decode_##dtype(chosen < (uint64_t)(length)[0] ? ky_load_##bits((at) + chosen * (stride)[0] * (bits / 8), n) \
-                                                         : (ky_int##bits){0});                                         \
-    })
+/* Between rows a lookup does so much else that the processor asks for too few lines at once. */
+enum { KY_AHEAD = 1024 };
+
+/* The same in two steps, when all lanes share the index and are adjacent. A row that is not there is null.
+ * Where rows follow one another, as a decoder's cache does, the next ones are prefetched. */
+#define KY_CHOOSE_ROW(row, at, index, length, pitch)                                      \
+    const uint64_t row##_index = ky_wrap_index(index, length);                            \
+    const int64_t row##_ahead = (at) + (row##_index - 1) * (pitch) == row ? KY_AHEAD : 0; \
+    row = row##_index < (uint64_t)(length) ? (at) + row##_index * (pitch) : 0
+
+#define ky_load_chosen(dtype, bits, row, offset, n)                                                               \
+    ky_decode_##dtype(row ? (__builtin_prefetch(row + (offset) + row##_ahead), ky_load_##bits(row + (offset), n)) \
+                          : (ky_int##bits){0})
