@@ -36,6 +36,8 @@ class Machine:
     """Whether the target has the primitives `IntegerConv`, `IntegerMatMul` and `BlockMatMul`."""
     filter_gradients: bool = False
     """Whether the target has the primitive `FilterGradient`."""
+    places: bool = False
+    """Whether the target has the primitives `TopPlaces`, `TruePlaces` and `Suppression`."""
     widest_attention: float = 0
     """The most features in a head of an attention that the target takes whole. Dynamic features count as infinite."""
     attention_gradients: bool = False

@@ -22,6 +22,7 @@ CPU = Machine(
     strips=True,
     integer_products=True,
     filter_gradients=True,
+    places=True,
     widest_attention=math.inf,
     attention_gradients=True,
 )

@@ -41,6 +41,11 @@ RECIPES = {
     Library("ky_attend_backward"): Recipe(
         ("attention_gradients.c",), 0.9, lambda nest: nest.product and nest.product.op == "AttentionGrad"
     ),
+    Library("ky_top_places"): Recipe(("top_places.c",), 0.2, lambda it: it.product and it.product.op == "TopPlaces"),
+    Library("ky_true_places"): Recipe(("true_places.c",), 0.1, lambda it: it.product and it.product.op == "TruePlaces"),
+    Library("ky_suppression"): Recipe(
+        ("suppression.c",), 0.3, lambda it: it.product and it.product.op == "Suppression"
+    ),
     **_matrices("float32"),
     **_matrices("float16"),
     **_matrices("bfloat16"),

@@ -34,6 +34,9 @@ _GEOMETRY_WORDS = {
     "IntegerConv": 32,
     "IntegerMatMul": 18,
     "BlockMatMul": 20,
+    "TopPlaces": 19,
+    "TruePlaces": 19,
+    "Suppression": 19,
     "Attention": 30,
     "AttentionGrad": 35,
 }

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from kernelyard.backends.base.errors import InputError
-from kernelyard.backends.ir import shapes
+from kernelyard.backends.ir import places, shapes
 from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.ir.graph import MAX_BYTES, Op
 from kernelyard.backends.ir.ops import PRIMITIVES
@@ -69,6 +69,15 @@ def _conv2d(result: Shape, x: Shape, weights: Shape, *encoding: Shape, groups: i
     yield from (size * -1 + 1 for size in result[1:3])
 
 
+def _suppression(result: Shape, scores: Shape, boxes: Shape, limits: Shape, **_: Any) -> Iterator[Size]:
+    yield from _equal(boxes, (scores[0], scores[2], 4))
+    yield from _top_places(result, scores)
+
+
+def _top_places(result: Shape, x: Shape, **_: Any) -> list[Size]:
+    return [x[-1] + -places.LONGEST, result[1] + x[-1] * -1]
+
+
 def _nothing(*shapes: Shape, **_: Any) -> Iterable[Size]:
     return ()
 
@@ -90,6 +99,9 @@ RULES: dict[Callable[..., Shape], Callable[..., Iterable[Size]]] = {
     shapes.integer_conv: lambda y, *operands, **_: [size * -1 + 1 for size in y[1:3]],
     shapes.integer_matmul: lambda y, a, b, zeros: _matmul(y, a, b, transpose_a=False, transpose_b=False),
     shapes.block_matmul: _nothing,
+    places.top_shape: _top_places,
+    places.true_shape: _nothing,
+    places.suppression_shape: _suppression,
     **dict.fromkeys((shapes.cast, shapes.transpose, shapes.reduction, shapes.pad, shapes.unpad), _nothing),
     **dict.fromkeys((shapes.gather, shapes.one_hot, shapes.position, shapes.scan, shapes.packed_matmul), _nothing),
 }

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelyard.backends.base.lazy import dataclass
-from kernelyard.backends.ir import meanings, shapes
+from kernelyard.backends.ir import meanings, places, shapes
 from kernelyard.backends.ir.dtypes import BOOL, COMPLEX, FLOATS, HALVES, INTEGERS, REALS, STORABLE
 from kernelyard.backends.ir.sizes import Shape
 
@@ -160,12 +160,19 @@ PRIMITIVES: dict[str, Primitive] = {
     "FilterGradient": Primitive(
         Kind.PRODUCT, "xx", frozenset({"float32"}), meanings.filter_gradient, shapes.filter_gradient
     ),
+    "TopPlaces": Primitive(Kind.PRODUCT, "x", frozenset({"float32"}), places.top, places.top_shape, "int64"),
+    "TruePlaces": Primitive(Kind.PRODUCT, "x", BOOL, places.true, places.true_shape, "int64"),
+    "Suppression": Primitive(
+        Kind.PRODUCT, "xxx", frozenset({"float32"}), places.suppression, places.suppression_shape, "int64"
+    ),
     "Conv2D": Primitive(Kind.PRODUCT, "xx", _PRODUCT_DTYPES, meanings.conv2d, shapes.conv2d, quantised="xqxx"),
 }
 
 ATTENTIONS = frozenset({"Attention", "AttentionGrad"})
+PLACES = frozenset({"TopPlaces", "TruePlaces", "Suppression"})
+"""These multiply nothing. But like a product, each reads whole operands in memory, and may have an epilogue."""
 PREFIXED = ATTENTIONS | frozenset({"BitCast", "SegmentProd", "SegmentMax", "SegmentMin", "SegmentPut", "SortKeys"})
-PREFIXED |= {"IntegerConv", "IntegerMatMul", "BlockMatMul"}
+PREFIXED |= PLACES | {"IntegerConv", "IntegerMatMul", "BlockMatMul"}
 """The primitives that the op library, and so a file, calls `math.NAME`."""
 
 ROLE_DTYPES = {

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kernelyard.backends.ir.dtypes import SUB_BYTE
 from kernelyard.backends.ir.graph import Op, Tensor
-from kernelyard.backends.ir.ops import ATTENTIONS
+from kernelyard.backends.ir.ops import ATTENTIONS, PLACES
 from kernelyard.backends.ir.sizes import Shape, Size
 from kernelyard.backends.loops import index
 from kernelyard.backends.loops.attention import attending
@@ -147,6 +147,8 @@ def _product(op: Op, buffers: list[int]) -> Product:
     left, right, *parameters = buffers
     if op.name in ATTENTIONS:
         return Product(op.name, left, right, op.inputs[0].dtype, attending=attending(op, *parameters))
+    if op.name in PLACES:
+        return Product(op.name, left, right, "float32", zero=parameters[0] if parameters else NO_BUFFER)
     if op.output.dtype == "int32":
         return Product(op.name, left, right, op.inputs[0].dtype, zero=parameters[0])
     form = (op.attributes.get(*it) for it in (("bits", 8), ("transpose_b", True), ("zero_form", "float")))

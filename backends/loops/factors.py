@@ -6,7 +6,7 @@ from itertools import product as pairs
 from typing import NamedTuple
 
 from kernelyard.backends.ir.graph import Op, Tensor
-from kernelyard.backends.ir.ops import Kind
+from kernelyard.backends.ir.ops import PLACES, Kind
 from kernelyard.backends.ir.shapes import SCALE_BYTES
 from kernelyard.backends.ir.sizes import Shape, Size, dense_strides, derive, product, quotient
 from kernelyard.backends.loops import index
@@ -36,6 +36,8 @@ class _Matrices(NamedTuple):
 
 def factors(op: Op, producers: Mapping[Tensor, Op]) -> tuple[tuple[Tensor, ...], Geometry]:
     """The tensors that must be in memory for a product, and its sizes and strides in them."""
+    if op.name in PLACES:
+        return _places(op)
     left, right = (list(views_of(operand, producers))[::-1] for operand in op.inputs[:2])
     if op.name in ("IntegerConv", "BlockMatMul"):
         return _product_in_panels(op, left)
@@ -120,6 +122,15 @@ def _packed_product(op: Op, lefts: list[View], rights: list[View]) -> tuple[tupl
     packing = (op.attributes["block_size"], *spread(scales.shape, scales.shape[1]), *zero_strides)
     geometry = Geometry(1, rows, columns, x.shape[1], a.strides, right, 0, placing, (), packing)
     return (a.view.source, b.view.source, scales, zeros), geometry
+
+
+def _places(op: Op) -> tuple[tuple[Tensor, ...], Geometry]:
+    """Its operands are dense. A lone one stands on both sides."""
+    x, (*rows, count), how = op.inputs[0], op.output.shape, op.attributes
+    classes = x.shape[1] if op.name == "Suppression" else 1
+    form = x.shape[-1], classes, int(how.get("descending") or how.get("thresholded", False))
+    geometry = Geometry(1, product(rows), count, 0, (0, 0, 0), (0, 0, 0), 0, (1, 0, 0, 0, 0), (), form)
+    return (x, *(op.inputs[1:] or op.inputs)), geometry
 
 
 def _filter_gradient(op: Op, images: list[View], gradients: list[View]) -> tuple[tuple[Tensor, ...], Geometry]:

@@ -102,7 +102,7 @@ class Product(NamedTuple):
     encoding: Encoding | None = None
     attending: Attending | None = None
     zero: int = NO_BUFFER
-    """The zero points of a product in integers."""
+    """The zero points of a product in integers, or the limits of a `Suppression`."""
 
     @property
     def buffers(self) -> tuple[int, ...]:
@@ -200,7 +200,8 @@ class Geometry(NamedTuple):
     """For a quantised right operand, whose strides count codes: the depth of a block, then the strides of the scales
     and of the zero points, each along blocks and columns. For an `IntegerConv` or a `BlockMatMul`, whose `panel` is a
     panel's bytes: the attributes that describe its weights. For an `IntegerMatMul`: the bit that makes its right
-    operand signed, and whether each column has a zero point."""
+    operand signed, and whether each column has a zero point. For the `PLACES`, which have no depth: the length of a
+    row, the classes of an image, and the op's bool attribute."""
 
 
 class AttentionGeometry(NamedTuple):

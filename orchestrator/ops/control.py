@@ -64,11 +64,8 @@ def require(g: Writer, excess: Size, message: str) -> None:
 
 def true_places(g: Writer, mask: Value) -> Any:
     """The places in a vector of bools that are set, in order."""
-    ones = g.cast(mask, "int64")
-    [count] = read_sizes(g, g.ReduceSum(ones, axis=0))
-    rows = g.Select(mask, g.primitive("CumSum", ones, axis=0) - 1, -1)
-    column = g.reshape(g.count(mask.shape[0]), [mask.shape[0], 1])
-    return g.reshape(g.primitive("SegmentSum", column, rows, count=count), [count])
+    [count] = read_sizes(g, g.ReduceSum(g.cast(mask, "int64"), axis=0))
+    return g.primitive("TruePlaces", mask, count=count)
 
 
 def write_body(g: Writer, write: Callable[[], Values]) -> Body:

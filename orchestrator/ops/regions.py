@@ -4,22 +4,24 @@ import math
 from typing import Annotated, Any, Literal
 
 from kernelyard.backends.base.errors import InputError
+from kernelyard.backends.ir.graph import Tensor
 from kernelyard.backends.ir.sizes import Size, may_equal
-from kernelyard.orchestrator.ops.control import Trip, Values, loop, read_sizes, require, row_of, true_places
+from kernelyard.orchestrator.ops.call import Call
+from kernelyard.orchestrator.ops.control import read_sizes, require, true_places
 from kernelyard.orchestrator.ops.expanders import Indices, OneSize, expander
 from kernelyard.orchestrator.ops.expression import Value, Writer
 from kernelyard.orchestrator.ops.interpolation import offsets_of
 from kernelyard.orchestrator.ops.maths import clamped
 from kernelyard.orchestrator.ops.pooling import channels_first, channels_last
 from kernelyard.orchestrator.ops.reductions import number
-from kernelyard.orchestrator.ops.slicing import Cut, cut
-from kernelyard.orchestrator.ops.sorting import argsort, ordinals
-from kernelyard.orchestrator.ops.table import STRUCTURED
+from kernelyard.orchestrator.ops.table import OPS, STRUCTURED, OpDefinition
 from kernelyard.orchestrator.ops.validation import NonNegativeInt, PositiveInt, Where
 
 Bins = Annotated[tuple[PositiveInt, ...], Where(min_length=2, max_length=2)]
 _MOST_SAMPLES = 4096
 _MOST_BOXES = 2**31 - 1
+_MOST_UNCOUNTED = 512
+"""If a class may keep more boxes, those that pass the threshold are counted first, to make less room."""
 
 
 def _sides(g: Writer, x: Value, boxes: Value) -> list[tuple[Any, Any]]:
@@ -115,62 +117,32 @@ def roi_pool(g: Writer, x: Value, boxes: Value, images: Indices, *, bins: Bins, 
     return _greatest(g, _seen(g, x, images, *both), *counts)
 
 
-def _overlap(g: Writer, one: list[Any], others: list[Any]) -> Any:
-    """Intersection over union. A box is its two least and two greatest coordinates. NaN if both are empty."""
-    extents = (g.Minimum(one[axis + 2], others[axis + 2]) - g.Maximum(one[axis], others[axis]) for axis in (0, 1))
-    shared = g.Mul(*(g.Maximum(extent, 0) for extent in extents))
-    return shared / (g.Add(*((box[2] - box[0]) * (box[3] - box[1]) for box in (one, others))) - shared)
+def _suppression(call: Call) -> Tensor:
+    call.expect(3)
+    how = {"count": call.size(call.attribute("count", Any)), "thresholded": call.attribute("thresholded", bool)}
+    return call.emit("Suppression", *map(call.tensor, range(3)), **how)
 
 
-def _survivors(g: Writer, sides: list[Any], overlap: Value, most: Size) -> Value:
-    """The places of the boxes that are kept, of some in order of merit. A trip takes the best that is left."""
-    [count] = sides[0].shape
-    places, nowhere = g.cast(g.count(count), "int32"), 2**31 - 1
-
-    def trip(_: Size, state: Values) -> Trip:
-        best, left = state[1:]
-        [place] = read_sizes(g, best)
-        overlaps = _overlap(g, [row_of(g, side, place) for side in sides], sides)
-        left = g.LogicalAnd(g.LogicalAnd(left, places > best), g.LogicalNot(overlaps > overlap))
-        following = g.ReduceMin(g.Select(left, places, nowhere), axis=0)
-        return [following < nowhere, following, left], [best]
-
-    state = [g.constant(0, "int32"), g.expand(g.constant(True), [count])]
-    return loop(g, trip, state, most, number(g, count, "int64") > 0)[1][0]
+OPS["math.Suppression"] = OpDefinition(_suppression, STRUCTURED)
 
 
 @expander("nn.NonMaxSuppression", level=STRUCTURED)
 def non_max_suppression(
     g: Writer, boxes: Value, scores: Value, overlap: Value, threshold: Value | None = None, *, most: OneSize
 ) -> Any:
-    """The image, class and box of each that is kept. Classes are taken in turn, since most have few boxes."""
+    """The image, class and box of each that is kept."""
     if len(scores.shape) != 3 or len(boxes.shape) != 3 or not may_equal(boxes.shape[2], 4):
         raise InputError(f"shapes {list(boxes.shape)} and {list(scores.shape)} are not those of boxes and their scores")
     images, classes, count = scores.shape
     require(g, count + -_MOST_BOXES, f"an image has more than the limit of {_MOST_BOXES} boxes")
-    rows = images * classes
-    boxes, scores = (
-        g.reshape(g.reshape(boxes, [images, count, 4]), [images * count * 4]),
-        g.reshape(scores, [rows, count]),
-    )
-    passing = g.expand(g.constant(True), scores.shape) if threshold is None else scores > threshold
-    counts = g.cast(g.ReduceSum(g.cast(passing, "int32"), axis=1), "int64")
-    widest = count if threshold is None else read_sizes(g, g.Maximum(g.ReduceMax(counts), 0))[0]
-    keys = ordinals(g, g.Select(passing, scores, -math.inf))
-    order = argsort(g, g.cast(g.constant(-1), keys.dtype) - keys, widest)
-    starts = g.reshape(g.Position(shape=[images, classes], strides=[count * 4, 0]), [rows])
-    width = g.algebra.minimum(g.algebra.maximum(most, 0), widest)
-
-    def one_class(row: Size, _: Values) -> Trip:
-        [own] = read_sizes(g, row_of(g, counts, row))
-        ranked = g.reshape(cut(g, order, {0: Cut(row, 1), 1: Cut(0, own)}), [own])
-        stated = [g.Gather(boxes, ranked * 4 + row_of(g, starts, row) + corner) for corner in range(4)]
-        sides = [end(stated[axis], stated[axis + 2]) for end in (g.Minimum, g.Maximum) for axis in (0, 1)]
-        kept = g.Gather(ranked, _survivors(g, sides, g.reshape(overlap, []), width))
-        return [], [g.Gather(kept + 1, g.count(width)) - 1]
-
-    _, [taken] = loop(g, one_class, [], rows)
-    taken = g.reshape(taken, [rows * width])
+    boxes, scores = g.cast(g.reshape(boxes, [images, count, 4]), "float32"), g.cast(scores, "float32")
+    limits = [g.cast(g.reshape(it, [1]), "float32") for it in (overlap, overlap if threshold is None else threshold)]
+    width = g.algebra.minimum(g.algebra.maximum(most, 0), count)
+    if threshold is not None and not g.algebra.at_least(_MOST_UNCOUNTED, width):
+        counts = g.ReduceSum(g.cast(scores > limits[1], "int32"), axis=2)
+        width = g.algebra.minimum(width, read_sizes(g, g.Maximum(g.ReduceMax(counts), 0))[0])
+    taken = g.math.Suppression(scores, boxes, g.Concat(*limits, axis=0), count=width, thresholded=threshold is not None)
+    taken = g.reshape(taken, [images * classes * width])
     kept = true_places(g, taken >= 0)
     row = g.FloorDiv(kept, width)
     columns = g.FloorDiv(row, classes), g.FloorMod(row, classes), g.Gather(taken, kept)

@@ -7,10 +7,11 @@ import numpy as np
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.dtypes import FLOATS, ITEMSIZE, REALS
 from kernelyard.backends.ir.graph import Tensor
+from kernelyard.backends.ir.places import top_shape
 from kernelyard.backends.ir.sizes import Size, product
 from kernelyard.orchestrator.ops.call import Call, axis_of
 from kernelyard.orchestrator.ops.control import Trip, Values, scan, true_places
-from kernelyard.orchestrator.ops.expanders import OneSize, expander
+from kernelyard.orchestrator.ops.expanders import OneSize, composite, expander
 from kernelyard.orchestrator.ops.expression import Value, Writer
 from kernelyard.orchestrator.ops.lookups import elements
 from kernelyard.orchestrator.ops.slicing import Cut, cut
@@ -18,6 +19,8 @@ from kernelyard.orchestrator.ops.table import OPS, STRUCTURED, OpDefinition
 
 _MOST_SEARCHES = 8
 """So few elements are found sooner by searching for each."""
+_LEAST_RANKED = 48
+"""In shorter rows, that is so even on a target that has a routine for ranking."""
 
 
 def _sort_keys(call: Call) -> Tensor:
@@ -25,7 +28,13 @@ def _sort_keys(call: Call) -> Tensor:
     return call.emit("SortKeys", call.tensor(0), count=call.size(call.attribute("count", Any)))
 
 
+def _true_places(call: Call) -> Tensor:
+    call.expect(1)
+    return call.emit("TruePlaces", call.tensor(0), count=call.size(call.attribute("count", Any)))
+
+
 OPS["math.SortKeys"] = OpDefinition(_sort_keys, STRUCTURED)
+OPS["math.TruePlaces"] = OpDefinition(_true_places, STRUCTURED)
 
 
 def ordinals(g: Writer, x: Value) -> Any:
@@ -73,6 +82,17 @@ def _searched(g: Writer, keys: Value, axis: int, count: int) -> Any:
     return g.Concat(*found, axis=axis)
 
 
+@composite("math.TopPlaces", widen=False)
+def top_places(g: Writer, x: Value, *, count: OneSize, descending: bool = False) -> Any:
+    """The places of the `count` least or greatest elements in each row of a matrix, in order."""
+    if x.dtype not in REALS | {"bool"}:
+        raise InputError(f"it does not take {x.dtype}")
+    top_shape(x.shape, count, descending)
+    if isinstance(count, int) and 0 < count <= _MOST_SEARCHES and x.dtype in REALS:
+        return _searched(g, _ranks(g, x, descending), 1, count)
+    return argsort(g, _ranks(g, x, descending), count)
+
+
 @expander("math.Sort", level=STRUCTURED, widen=False)
 def sort(g: Writer, x: Value, *, axis: int = -1, descending: bool = False, count: OneSize = None) -> Any:
     """The first `count` elements in sorted order, or all of them, and their places."""
@@ -84,12 +104,14 @@ def sort(g: Writer, x: Value, *, axis: int = -1, descending: bool = False, count
         raise InputError(f"it cannot take {count} of {x.shape[axis]} elements")
     # If a dynamic axis is too short, this is refused once the sizes are known.
     x = g.reshape(x, [*x.shape[:axis], g.algebra.maximum(x.shape[axis], count), *x.shape[axis + 1 :]])
-    if isinstance(count, int) and 0 < count <= _MOST_SEARCHES and x.dtype in REALS:
+    length, is_last = x.shape[axis], product(x.shape[axis + 1 :]) == 1
+    is_ranked = is_last and count != 1 and not (isinstance(length, int) and length < _LEAST_RANKED)
+    if isinstance(count, int) and 0 < count <= _MOST_SEARCHES and x.dtype in REALS and not is_ranked:
         places = _searched(g, _ranks(g, x, descending), axis, count)
     else:
         others = [other for other in range(len(x.shape)) if other != axis]
-        keys = g.transpose(_ranks(g, x, descending), [*others, axis])
-        rows = argsort(g, g.reshape(keys, [product(keys.shape[:-1]), x.shape[axis]]), count)
+        keys = g.transpose(g.widened(x), [*others, axis])
+        rows = g.math.TopPlaces(g.reshape(keys, [product(keys.shape[:-1]), length]), count=count, descending=descending)
         back = [*range(axis), len(others), *range(axis, len(others))]
         places = g.transpose(g.reshape(rows, [*keys.shape[:-1], count]), back)
     return elements(g, x, places, axis), places

@@ -14,6 +14,7 @@ from kernelyard.orchestrator.passes.gradients import keep_filter_gradients
 from kernelyard.orchestrator.passes.integers import multiply_integers
 from kernelyard.orchestrator.passes.layout import lay_out
 from kernelyard.orchestrator.passes.outputs import write_outputs_once
+from kernelyard.orchestrator.passes.places import keep_top_places
 from kernelyard.orchestrator.passes.runs import by_runs
 from kernelyard.orchestrator.passes.sections import in_sections
 from kernelyard.orchestrator.passes.simplify import simplify
@@ -38,7 +39,7 @@ def fuse(
         alone = splitter if splitter and len(splitter.shares) == 1 else None
         return by_runs(graph, lambda run: fuse(run, machine, ops, resplit, observe, alone))
     observe("read", graph)
-    graph = keep_filter_gradients(multiply_integers(graph, machine), machine)
+    graph = keep_top_places(keep_filter_gradients(multiply_integers(graph, machine), machine), machine)
     observe("expand", graph := expand(keep_attention(graph, machine)))
     if not graph.fused:
         observe("simplify", graph := write_outputs_once(lay_out(simplify(graph))))

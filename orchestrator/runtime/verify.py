@@ -14,7 +14,7 @@ from kernelyard.backends.ir.dtypes import FLOATS
 from kernelyard.backends.ir.evaluate import TooMuchWorkError, evaluate
 from kernelyard.backends.ir.graph import Graph, Tensor
 from kernelyard.backends.ir.meanings import Array
-from kernelyard.backends.ir.ops import ATTENTIONS, Kind
+from kernelyard.backends.ir.ops import ATTENTIONS, PLACES, Kind
 from kernelyard.backends.ir.sizes import is_late, resolve
 from kernelyard.backends.loops.factors import factors
 from kernelyard.backends.plan.instructions import CheckFlag
@@ -107,7 +107,7 @@ def _depths(graph: Graph, dimensions: dict[str, int]) -> dict[Tensor, int]:
     depths: dict[Tensor, int] = {}
     for op in reversed(list(all_ops(graph))):
         # An attention scales its own sums.
-        if op.kind is Kind.PRODUCT and op.name not in ATTENTIONS and not is_late(op.inputs[1].shape):
+        if op.kind is Kind.PRODUCT and op.name not in ATTENTIONS | PLACES and not is_late(op.inputs[1].shape):
             depths[op.inputs[1]] = max(resolve(factors(op, {})[1].depth, dimensions), 1)
         elif op.output in depths and (op.kind is Kind.VIEW or op.name == "Cast"):
             depths[op.inputs[0]] = depths[op.output]

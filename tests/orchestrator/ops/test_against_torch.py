@@ -331,6 +331,7 @@ CASES = [
     ),
     *(("math.Sort", [x], {}, sorted_by_torch(x)) for x in (AWKWARD, AWKWARD.double(), (X * 50).char(), X > 0)),
     ("math.Sort", [AWKWARD], {"descending": True, "count": 25}, sorted_by_torch(AWKWARD, 25, descending=True)),
+    ("math.TopPlaces", [X[0]], {"count": 2, "descending": True}, X[0].topk(2).indices),
     ("math.Sort", [X], {"axis": 1}, sorted_by_torch(X, dim=1)),
     ("math.BitCast", [HALF_BITS], {"dtype": "float16"}, HALF_BITS.view(torch.float16)),
     ("math.BitCast", [HALF_BITS.view(torch.float16)], {"dtype": "int16"}, HALF_BITS),
