@@ -9,6 +9,7 @@
 #include <sys/auxv.h>
 #endif
 
+#include "avx_vnni.h"
 #include "maths.h"
 #include "runtime.h"
 
@@ -31,8 +32,7 @@ typedef enum {
 typedef int16_t halves __attribute__((vector_size(4 * KY_LANES)));
 typedef uint16_t unsigned_halves __attribute__((vector_size(4 * KY_LANES)));
 
-/* Before gcc 11, an assembler may not know AVX-VNNI. */
-#if defined __AVX512F__ || defined KY_NEON || (defined __AVX2__ && (__GNUC__ >= 11 || __clang_major__ >= 12))
+#if defined __AVX2__ || defined KY_NEON
 #define HAS_FUSED
 static int ask_for_fused(void) {
 #if defined KY_NEON
@@ -47,7 +47,8 @@ static int ask_for_fused(void) {
 /* In a virtual machine, asking takes microseconds. */
 static int runs_fused(void) {
     static _Atomic int answer;
-    return (answer ? answer : (answer = 1 + ask_for_fused())) - 1;
+    if (!answer) answer = 1 + ask_for_fused();
+    return answer - 1;
 }
 #endif
 
@@ -114,7 +115,7 @@ KY_INLINE ky_int32 dot(ky_int32 total, ky_int32 plain, ky_int32 with_sign, const
                 : "+w"(total)
                 : "w"(plain), "w"(with_sign));
 #elif defined HAS_FUSED
-        __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(total) : "x"(plain), "x"(with_sign));
+        __asm__("ky_vpdpbusd %2, %1, %0" : "+x"(total) : "x"(plain), "x"(with_sign));
 #endif
         return total;
     }

@@ -32,7 +32,9 @@
 #define ky_f(x) ky_splat_float32(x)
 #define ky_pick ky_select_float32
 
-#if defined __AVX512F__
+#if defined __FMA__ && __clang_major__ >= 17 /* which is dropping the builtins for single instructions */
+KY_INLINE ky_float32 ky_fma(ky_float32 a, ky_float32 b, ky_float32 c) { return __builtin_elementwise_fma(a, b, c); }
+#elif defined __AVX512F__
 KY_INLINE ky_float32 ky_fma(ky_float32 a, ky_float32 b, ky_float32 c) {
     return __builtin_ia32_vfmaddps512_mask(a, b, c, 0xffff, 4);
 }

@@ -5,6 +5,10 @@
  * not dense. So kernels are small, and the same whatever the sizes. */
 #pragma once
 
+#if __GNUC__ < 9 && !defined __clang__
+#error "this gcc is too old: kernelyard needs version 9 or later"
+#endif
+
 typedef __INT8_TYPE__ int8_t;
 typedef __INT16_TYPE__ int16_t;
 typedef __INT32_TYPE__ int32_t;

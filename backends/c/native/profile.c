@@ -1,4 +1,5 @@
 /* For the profiler: a kernel that reads the clock, and loops that find the machine's peaks. No plain call uses them. */
+#include "avx_vnni.h"
 #include "maths.h"
 #include "runtime.h"
 
@@ -76,13 +77,13 @@ static void run_trial(const void *context, int64_t begin, int64_t end, int threa
                                             : "+x"(sums[k]), "=&x"(t)
                                             : "x"(a), "x"(b)))
             break;
-#if __GNUC__ >= 11 || __clang_major__ >= 12
 #if defined __AVX512F__
         case BYTES_AVX512_VNNI: ROUNDS_OF_INSTRUCTION("vpdpbusd") break;
+#if __GNUC__ >= 10 || defined __clang__
         case PAIRS_AVX512_BF16: ROUNDS_OF_INSTRUCTION("vdpbf16ps") break;
-#else
-        case BYTES_AVX_VNNI: ROUNDS_OF_INSTRUCTION("%{vex%} vpdpbusd") break;
 #endif
+#else
+        case BYTES_AVX_VNNI: ROUNDS_OF_INSTRUCTION("ky_vpdpbusd") break;
 #endif
 #endif
         case READING:

@@ -169,7 +169,8 @@ def test_without_vnni(cases, warm_cache, tmp_path, monkeypatch, name):
     if choose(name).missing():
         pytest.skip(f"this CPU lacks {name}")
     (tmp_path / "cpuid.h").write_text("#include_next <cpuid.h>\n#define __get_cpuid_count(...) 0\n")
-    monkeypatch.setenv("CC", f"cc -I{tmp_path}")
+    old_assembler = "-Wa,-march=generic64+avx2+fma+f16c+xsave" if name == "avx2" else ""
+    monkeypatch.setenv("CC", f"cc -I{tmp_path} {old_assembler}")
     check(cases, target=f"cpu:{name}", cache_dir=tmp_path / "cache")
 
 
