@@ -5,6 +5,7 @@ import mmap
 import os
 import shutil
 import signal
+import subprocess
 
 import numpy as np
 import pytest
@@ -13,6 +14,10 @@ from graphs import assert_right
 
 import kernelyard
 from kernelyard.backends.c import load
+from kernelyard.backends.c.isa import choose
+from kernelyard.backends.c.libraries import RECIPES
+from kernelyard.backends.c.prebuilt import LibrarySource
+from kernelyard.backends.c.toolchain import NATIVE
 from kernelyard.backends.ir.dimensions import dimension_names
 from kernelyard.orchestrator.runtime.program import Program
 from kernelyard.orchestrator.runtime.verify import disagreement, random_arguments
@@ -40,6 +45,15 @@ def test_case(programs, name):
 @pytest.mark.parametrize("name", CASES)
 def test_case_with_clang(clang_programs, name):
     assert_right(clang_programs[name])
+
+
+@pytest.mark.skipif(not shutil.which("clang"), reason="clang is not installed")
+def test_clang_accepts_every_library(cpu_target):
+    for library in RECIPES:
+        source = LibrarySource.of(library, choose(cpu_target.removeprefix("cpu:")))
+        command = ["clang", "-fsyntax-only", f"-I{NATIVE}", *source.flags, "-xc", "-"]
+        done = subprocess.run(command, input=source.text, text=True, capture_output=True, check=False)
+        assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if "dynamic" in name and "conv" not in name])
