@@ -130,12 +130,12 @@ class Copies:
             wave.add(result.wave)
         return pickle.dumps(JobResult(values, wave, [], "", 0, 0)), seconds
 
-    def step_for(self, node, backend, real=resplit.step_for):
-        step = real(node, backend)
-        kernel = replace(step.kernel)
-        vars(kernel)["name"] = f"{step.kernel.name}_{self._copy}"
-        self._originals[kernel.name] = step.kernel.name
-        return replace(step, kernel=kernel)
+    def kernel_for(self, backend, node, real=resplit.kernel_for):
+        original, binding = real(backend, node)
+        kernel = replace(original)
+        vars(kernel)["name"] = f"{original.name}_{self._copy}"
+        self._originals[kernel.name] = original.name
+        return kernel, binding
 
     def compile(self, job):
         """Likewise. Where a batch's kernels share one object, so do these."""
@@ -224,7 +224,7 @@ def replay(folder, options, copies, ray, workers):
         options, cluster = replace(options, cache_dir=Path(cache), executor="ray"), Cluster(workers, copies, ray)
         with (
             patch.object(compiler, "open_executor", lambda *_, **__: cluster),
-            patch.object(resplit, "step_for", copies.step_for),
+            patch.object(resplit, "kernel_for", copies.kernel_for),
         ):
             result = build_inputs([folder], options)
         cluster.close()

@@ -69,11 +69,12 @@ def foresee(
 
 
 def step_for(node: Node, backend: Backend) -> Step:
-    """A fused node with its kernel, in the variant that suits its sizes."""
-    return Step(node, *_lowered(backend, node))
+    """A fused node with its kernel."""
+    return Step(node, *kernel_for(backend, node))
 
 
-def _lowered(backend: Backend, node: Node) -> tuple[Kernel, Binding]:
+def kernel_for(backend: Backend, node: Node) -> tuple[Kernel, Binding]:
+    """In the variant that suits the node's sizes."""
     kernel, binding = lower(node)
     return replace(kernel, variant=backend.variant(kernel, binding)), binding
 
@@ -83,7 +84,7 @@ class _Lowering:
 
     def __init__(self, graph: LoweredGraph) -> None:
         self._graph, self._resplits = graph, list(graph.resplits)
-        self._lowered = LoweringCache(partial(_lowered, graph.backend))
+        self._lowered = LoweringCache(partial(kernel_for, graph.backend))
 
     def result(self, steps: Iterator[Step]) -> LoweredGraph:
         try:
