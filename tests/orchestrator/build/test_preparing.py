@@ -163,8 +163,11 @@ STALL = """
 import os, sys, time
 def hook(event, arguments):
     if event == "import" and arguments[0].endswith("passes.cost_split") and not os.path.exists({path!r}):
-        open({path!r} + ".new", "w").write(str(os.getpid()))
-        os.rename({path!r} + ".new", {path!r})
+        open(own := {path!r} + str(os.getpid()), "w").write(str(os.getpid()))
+        try:
+            os.link(own, {path!r})
+        except FileExistsError:  # another began at the same moment
+            return
         time.sleep(600)
 sys.addaudithook(hook)
 """
