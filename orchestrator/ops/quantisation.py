@@ -20,6 +20,8 @@ from kernelyard.orchestrator.ops.validation import NonNegativeInt, PositiveInt
 
 _EXACT_TERMS = 256
 """So many products of two bytes sum to less than 2^24, which float32 holds exactly."""
+_EXACT_CHANNELS = 15
+"""Of a 3 by 3 window. With more, a CPU would use Winograd's method, whose transforms need more bits."""
 
 
 def spread(g: Writer, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Any:
@@ -207,4 +209,5 @@ def quantized_conv(
         factors = channels_last(g, some), channels_last(g, cut(g, weights, {1: channels}))
         return channels_first(g, convolved(g, *factors, slides, groups))
 
-    return _in_parts(g, depth, _EXACT_TERMS // taps, part)
+    most = _EXACT_TERMS // taps
+    return _in_parts(g, depth, min(most, _EXACT_CHANNELS) if window[-2:] == [3, 3] else most, part)

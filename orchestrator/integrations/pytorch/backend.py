@@ -67,6 +67,9 @@ def _compile(module: GraphModule, inputs: Sequence[Any], *, options: Options, ki
     if kind == "forward" and (context := TracingContext.try_get()):
         rebase_views(module.graph, context.fw_metadata)
         module.recompile()
+        # No program overwrites a saved tensor, so `retain_graph` need not be refused. Other records share this list.
+        if donated := context.fw_metadata.bw_donated_idxs:
+            donated.clear()
     fallbacks: Counter[str] = Counter()
     try:
         translation = Translation(module.graph, _device(module), guarded)

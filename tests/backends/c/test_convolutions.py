@@ -98,3 +98,18 @@ def test_gradients_of_filters_are_exact(warm_cache, cpu_target):
             x = generator.integers(-4, 5, (batch, *sizes, weights.shape[1] * how["groups"])).astype("f")
             dy = generator.integers(-4, 5, (batch, *-(-np.array(sizes) // how["stride"]), len(weights))).astype("f")
             assert_array_equal(program(x, dy)[0], filter_gradient(x, dy, **how).transpose(3, 1, 2, 0), err_msg=f"{how}")
+
+
+@pytest.mark.parametrize("window", [(3, 3), (1, 3, 3)])
+def test_convolutions_of_large_bytes_are_exact_when_done_in_floats(warm_cache, cpu_target, window):
+    """Weights that are inputs are not multiplied in integers, and Winograd's transforms would need more bits."""
+    generator, rank, g = np.random.default_rng(0), len(window), kernelyard.Graph()
+    x = generator.integers(240, 256, (1, 56, *window[:-2], 10, 10), np.uint8)
+    weights = generator.integers(240, 256, (16, 56, *window), np.uint8)
+    factors, zero = (g.input(name, it.shape, "uint8") for name, it in (("x", x), ("w", weights))), np.zeros((), "uint8")
+    steps = {"stride": [1] * rank, "dilation": [1] * rank, "head": [0] * rank, "tail": [0] * rank}
+    g.output(g.nn.QuantizedConv(*factors, zero, zero, **steps))
+    [program] = kernelyard.build(g, target=cpu_target, cache_dir=warm_cache, executor="local").programs
+    plain = {"stride": (1, 1), "dilation": (1, 1), "pads": (0, 0, 0, 0), "groups": 1}
+    expected = _plainly(x.reshape(1, 56, 10, 10).transpose(0, 2, 3, 1), weights.reshape(16, 56, 3, 3), plain)
+    assert_array_equal(program(x, weights)[0].reshape(1, 16, 8, 8).transpose(0, 2, 3, 1), expected)

@@ -63,6 +63,18 @@ def test_a_convolutional_network_trains_as_in_eager(compiled):
     assert report().fallbacks == {}
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_graph_may_be_retained_after_its_backward_graph_is_compiled(compiled, dynamic):
+    def loss(x, weights):
+        return (x @ weights).sin().sum()
+
+    x, weights, run = torch.randn(3, 4, requires_grad=True), torch.randn(4, 5), compiled(loss, dynamic=dynamic)
+    run(x, weights).backward()
+    y = run(x, weights)
+    for _ in range(2):
+        assert_close(torch.autograd.grad(y, x, retain_graph=True), (x.grad,))
+
+
 @torch.no_grad()
 def test_other_lengths_and_batches_compile_nothing(compiled):
     model = Transformer()
