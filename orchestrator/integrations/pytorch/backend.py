@@ -68,7 +68,7 @@ def _compile(module: GraphModule, inputs: Sequence[Any], *, options: Options, ki
         rebase_views(module.graph, context.fw_metadata)
         module.recompile()
         # No program overwrites a saved tensor, so `retain_graph` need not be refused. Other records share this list.
-        if donated := context.fw_metadata.bw_donated_idxs:
+        if context.fw_metadata and (donated := context.fw_metadata.bw_donated_idxs):
             donated.clear()
     fallbacks: Counter[str] = Counter()
     try:
