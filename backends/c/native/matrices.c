@@ -12,6 +12,10 @@
 #else
 #include "matrix_thin.c"
 #endif
+#if SIZE == 4 && !defined CODES
+#define BATCHES
+#include "matrix_batches.c"
+#endif
 #if defined PAIRS
 #include "matrix_pairs.c"
 #else
@@ -283,6 +287,10 @@ int ROUTINE(const ky_call *call, const ky_services *services) {
     /* These lead to the start of any panel that is a LINE wide, and down it. */
     if (shape->panel) shape->right_column = shape->depth, shape->right_depth = LINE;
     merge_batch(shape);
+#if defined BATCHES
+    const int64_t steps = choose_for_batch(&job);
+    if (steps) return multiply_small(&job, steps);
+#endif
     choose_method(&job);
     job.spills = call->nest->rank == 2 && shape->depth >= SHALLOW &&
                  shape->batch * shape->rows * shape->columns >= LEAST_SPILLED;

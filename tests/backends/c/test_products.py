@@ -47,6 +47,19 @@ def _thin_product(choose):
     return define
 
 
+def _small_batch(choose):
+    """Each operand may be shared along either axis of the batch."""
+    m, k, n = choose([1, 1, 2, 4, 5, 9]), choose([1, 3, 4, 16, 21]), choose([1, 1, 3, 8, 17, 35])
+    outer, inner, ta, tb = choose([2, 300]), choose([2, 7]), choose([False, False, True]), choose([False, True])
+    left, right = (choose([(outer, inner), (outer, inner), (outer, 1), (1, inner)]) for _ in "ab")
+
+    def define(g):
+        a, b = g.input(*left, *((k, m) if ta else (m, k))), g.input(*right, *((n, k) if tb else (k, n)))
+        return g.Add(g.MatMul(a, b, transpose_a=ta, transpose_b=tb), g.input(m, n))
+
+    return define
+
+
 def _convolution(choose):
     groups, channels, filters = choose([(1, 3, 20), (1, 48, 70), (1, 400, 5), (2, 9, 33), (75, 1, 1), (5, 1, 2)])
     height, width = choose([(1, 1), (3, 3), (1, 5), (7, 7), (9, 8)])
@@ -66,8 +79,8 @@ def _convolution(choose):
 
 GRAPHS = {
     f"{make.__name__}_{seed}": make(random.Random(seed).choice)
-    for make in (_matrix_product, _thin_product, _convolution)
-    for seed in range(60)
+    for make, count in ((_matrix_product, 60), (_thin_product, 60), (_small_batch, 30), (_convolution, 60))
+    for seed in range(count)
 }
 
 
