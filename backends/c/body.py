@@ -349,20 +349,17 @@ class Body:
 
     def _scatter(self, store: Store, value: Value) -> None:
         term, index, length, stride = (f"v{operand}" for operand in value.operands)
-        start, typed = (
-            self._address(self._access("KY_AS_IS", store.access), value.dtype, Varies.BY_COLUMN),
-            _typed(value.dtype),
-        )
-        at = f"{start} + segment * {stride}[0] * {ITEMSIZE[value.dtype]}"
-        lines = []
+        cursor, size, typed = self._access("KY_AS_IS", store.access), ITEMSIZE[value.dtype], _typed(value.dtype)
         if self._pass.kept:
-            head, new = f"for (int64_t segment = 0; segment < {length}[0]; segment++)", _start(value)
-        else:
-            self._inside.append(f"const int64_t segment = {index}[0];")
-            head = f"if (segment >= 0 && segment < {length}[0])"
-            lines.append(f"const ky_{value.dtype} old = ky_load({typed}, {at}, n);")
-            new = spell(_repeated(value), ["old", term], value.dtype, value.dtype)
-        self._inside += _block(head, [*lines, f"ky_store({typed}, {at}, {new}, n);"])
+            pattern = int.from_bytes(identity(_repeated(value), value.dtype).tobytes() * (8 // size), "little")
+            rows = f"{length}[0], {stride}[0] * {size}, columns * {size}"
+            self._top.append(f"ky_fill_rows(p{cursor}, {rows}, {pattern:#x});")
+            return
+        at = f"{self._address(cursor, value.dtype, Varies.BY_COLUMN)} + segment * {stride}[0] * {size}"
+        new = spell(_repeated(value), ["old", term], value.dtype, value.dtype)
+        lines = [f"const ky_{value.dtype} old = ky_load({typed}, {at}, n);", f"ky_store({typed}, {at}, {new}, n);"]
+        self._inside.append(f"const int64_t segment = {index}[0];")
+        self._inside += _block(f"if (segment >= 0 && segment < {length}[0])", lines)
 
     def _put(self, store: Store, value: Value) -> None:
         term, index, length, stride, *fill = (f"v{operand}" for operand in value.operands)

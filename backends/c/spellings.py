@@ -32,8 +32,13 @@ def _function(name: str) -> dict[str, str]:
     return {"float32": f"ky_{name}_float32({{0}})", "float64": _lanewise(f"__builtin_{name}", 1)}
 
 
-def _division(floats: str, signed: str, unsigned: str) -> dict[str, str]:
+def _by_family(floats: str, signed: str, unsigned: str) -> dict[str, str]:
     return {"float": floats, "int": _lanewise(f"ky_int_{signed}"), "uint": _lanewise(f"ky_uint_{unsigned}")}
+
+
+def _division(floats: str, signed: str, unsigned: str) -> dict[str, str]:
+    wide = f"ky_divide(ky_convert({{0}}, ky_int64), ky_convert({{1}}, ky_int64), ky_for_{signed})"
+    return _by_family(floats, signed, unsigned) | dict.fromkeys(("int32", "int64"), f"ky_convert({wide}, ky_{{type}})")
 
 
 # By the last operand's dtype, or else its family, or else "". {type} is the result's dtype.
@@ -45,7 +50,7 @@ SPELLINGS: dict[str, dict[str, str]] = {
     "FloorDiv": _division(_lanewise("ky_floor_div"), "floor_div", "div"),
     "Mod": _division(_lanewise("__builtin_fmod"), "mod", "mod"),
     "FloorMod": _division(_lanewise("ky_floor_mod"), "floor_mod", "mod"),
-    "Pow": {**_division(_lanewise("__builtin_pow"), "pow", "pow"), "float32": "ky_pow_float32({0}, {1})"},
+    "Pow": {**_by_family(_lanewise("__builtin_pow"), "pow", "pow"), "float32": "ky_pow_float32({0}, {1})"},
     "Maximum": _extreme(">", "larger"),
     "Minimum": _extreme("<", "smaller"),
     "Neg": {"": "-{0}", "complex": "{0} ^ 0x8000000080000000"},

@@ -177,7 +177,8 @@ class _Attempt:
         ]
         carried = self._without_steady_state()
         inputs, following = [self._inputs[n] for n in carried], [self._next[n] for n in carried]
-        before, ops = hoist_projections(self._ops, {x: y.tensor for x, y in zip(inputs, following, strict=True)})
+        updates = {x: y.tensor for x, y in zip(inputs, following, strict=True)}
+        before, ops = hoist_projections(self._ops, updates, trips)
         g.add(*before)
         results = (*(Tensor(x.name, x.dtype, x.shape) for x in inputs), *stacks)
         bodies = (Body(ops, [*following, *self._rows]).graph(inputs),)

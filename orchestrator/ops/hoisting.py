@@ -4,16 +4,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from kernelyard.backends.ir.graph import Op, Tensor, apply
-from kernelyard.backends.ir.sizes import dense_strides, product, quotient
+from kernelyard.backends.ir.sizes import Size, dense_strides, product, quotient
+
+# The products of all steps are held at once, so each may be only so many columns, or so many times its step.
+_FEW_COLUMNS, _MOST_GROWTH = 2048, 8
 
 
-def hoist_projections(ops: Sequence[Op], following: Mapping[Tensor, Tensor]) -> tuple[list[Op], list[Op]]:
+def hoist_projections(
+    ops: Sequence[Op], following: Mapping[Tensor, Tensor], trips: Size | None
+) -> tuple[list[Op], list[Op]]:
     """The ops to run before the loop, and its body's. `following` has the next value of each tensor of the state."""
     makers = {y: op for op in ops for y in op.outputs}
     before: list[Op] = []
     body: list[Op] = []
     for op in ops:
-        if not (step := _step_read_by(op, makers, following)):
+        if not (step := _step_read_by(op, makers, following)) or not _is_worth(op, step.inputs[0], trips):
             body.append(op)
             continue
         (steps, batch, depth), name = step.inputs[0].shape, op.output.name
@@ -23,13 +28,24 @@ def hoist_projections(ops: Sequence[Op], following: Mapping[Tensor, Tensor]) -> 
         stack = apply("Reshape", [whole.output], name, op.origin, shape=(steps, batch, columns))
         before += [rows, whole, stack]
         if step.name == "Gather":
-            body.append(replace(step, inputs=(stack.output, step.inputs[1]), output=op.output))
+            index = apply("Reshape", step.inputs[1:], name, op.origin, shape=())
+            body += [index, replace(step, inputs=(stack.output, index.output), output=op.output)]
         else:
             place = quotient(step.attributes["offset"], batch * depth)
             assert place is not None
             window = {"shape": (batch, columns), "strides": (columns, 1), "offset": place * batch * columns}
             body.append(replace(step, inputs=(stack.output,), attributes=window, output=op.output))
     return before, body
+
+
+def _is_worth(op: Op, sequence: Tensor, trips: Size | None) -> bool:
+    """Not if the loop may use little of a table, such as one of positions, or the products would be large."""
+    (steps, _, depth), columns = sequence.shape, op.output.shape[1]
+    if not isinstance(depth, int) or not isinstance(columns, int) or columns > max(_FEW_COLUMNS, _MOST_GROWTH * depth):
+        return False
+    if isinstance(steps, int) and isinstance(trips, int) and 2 * trips < steps:
+        return False
+    return sequence.value is None or steps == trips
 
 
 def _step_read_by(op: Op, makers: Mapping[Tensor, Op], following: Mapping[Tensor, Tensor]) -> Op | None:

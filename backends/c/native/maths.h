@@ -226,15 +226,6 @@ static inline double ky_floor_div(double a, double b) {
     return whole == 0 ? __builtin_copysign(0, a / b) : __builtin_round(whole);
 }
 
-/* Integer division never traps: by 0 it gives 0, and the most negative number over -1 wraps. */
-static inline int64_t ky_int_div(int64_t a, int64_t b) { return b == 0 ? 0 : b == -1 ? -a : a / b; }
-static inline int64_t ky_int_mod(int64_t a, int64_t b) { return b == 0 || b == -1 ? 0 : a % b; }
-static inline int ky_rounded_up(int64_t a, int64_t b) { return ky_int_mod(a, b) != 0 && (a < 0) != (b < 0); }
-static inline int64_t ky_int_floor_div(int64_t a, int64_t b) { return ky_int_div(a, b) - ky_rounded_up(a, b); }
-static inline int64_t ky_int_floor_mod(int64_t a, int64_t b) { return ky_int_mod(a, b) + ky_rounded_up(a, b) * b; }
-static inline uint64_t ky_uint_div(uint64_t a, uint64_t b) { return b ? a / b : 0; }
-static inline uint64_t ky_uint_mod(uint64_t a, uint64_t b) { return b ? a % b : 0; }
-
 static inline uint64_t ky_uint_pow(uint64_t base, uint64_t power) {
     uint64_t result = 1;
     for (; power; power >>= 1, base *= base) result *= power & 1 ? base : 1;
@@ -267,3 +258,6 @@ KY_INLINE ky_complex64 ky_complex_mul(ky_complex64 x, ky_complex64 y) {
 #include "sort.h"
 #include "special.h"
 #include "totals.h"
+/* After special.h, which has `ky_any`. */
+#include "division.h"
+#include "lookups.h"

@@ -109,6 +109,8 @@ static int reduce(const ky_call *call) {
     job.layer_axis = KY_NO_AXIS;
     for (int axis = 0; axis < column_axis; axis++)
         if (nest->reduced >> axis & 1 && axis != nest->row_axis) job.layer_axis = axis;
+    /* Layers of part of the rows would be out of order. */
+    if (nest->sequential && height < length(call, nest->row_axis)) job.layer_axis = KY_NO_AXIS;
     job.blocks.rank = job.tiles.rank = 0, job.blocks.count = job.tiles.count = 1;
     int64_t points = 1;
     for (int axis = 0; axis < nest->rank; points *= call->sizes[axis++])

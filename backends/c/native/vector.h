@@ -356,31 +356,3 @@ static __attribute__((noinline, unused)) void ky_copy_rows(char *to, char *from,
     tile.operands[0] = (ky_cursor){from, pitch, 1}, tile.operands[1] = (ky_cursor){to, pitch, 1};
     ky_copy_tile(&tile, 1);
 }
-
-KY_INLINE int64_t ky_wrap_index(int64_t index, int64_t length) { return index < 0 ? index + length : index; }
-
-/* Lane by lane: `index` elements of `stride` along, or zero if it is not within `length`. */
-#define ky_gather(dtype, bits, at, step, index, length, stride, n)                                   \
-    ({                                                                                               \
-        ky_int##bits found = {0};                                                                    \
-        for (int lane = 0; lane < (n); lane++) {                                                     \
-            const uint64_t chosen = ky_wrap_index((index)[lane], (length)[0]);                       \
-            if (chosen < (uint64_t)(length)[0])                                                      \
-                found[lane] = ((const int##bits##_t *)((at) + lane * (step)))[chosen * (stride)[0]]; \
-        }                                                                                            \
-        ky_decode_##dtype(found);                                                                    \
-    })
-
-/* Between rows a lookup does so much else that the processor asks for too few lines at once. */
-enum { KY_AHEAD = 1024 };
-
-/* The same in two steps, when all lanes share the index and are adjacent. A row that is not there is null.
- * Where rows follow one another, as a decoder's cache does, the next ones are prefetched. */
-#define KY_CHOOSE_ROW(row, at, index, length, pitch)                                      \
-    const uint64_t row##_index = ky_wrap_index(index, length);                            \
-    const int64_t row##_ahead = (at) + (row##_index - 1) * (pitch) == row ? KY_AHEAD : 0; \
-    row = row##_index < (uint64_t)(length) ? (at) + row##_index * (pitch) : 0
-
-#define ky_load_chosen(dtype, bits, row, offset, n)                                                               \
-    ky_decode_##dtype(row ? (__builtin_prefetch(row + (offset) + row##_ahead), ky_load_##bits(row + (offset), n)) \
-                          : (ky_int##bits){0})

@@ -96,5 +96,7 @@ def pad(g: ModelWriter, x: Value, pads: Listed, value: Any = None, axes: Listed 
         before, after = (g.algebra.maximum(side[axis], 0) for side in (head, tail))
         if before or after:
             g.guards.at_most(1, size, f"axis {axis} is empty, so it has no border to repeat", before + after)
-            x = g.Gather(x, _BORDERS[mode](g, g.count(size + before + after, before * -1), size), axis=axis)
+            outside = g.count(before, before * -1), g.count(after, size)
+            first, last = (g.Gather(x, _BORDERS[mode](g, places, size), axis=axis) for places in outside)
+            x = g.Concat(first, x, last, axis=axis)
     return x
