@@ -154,6 +154,7 @@ def _scores(
     scores = query @ key.mT * _scale(query, scale)
     scores = np.tanh(scores / cap) * cap if cap else scores
     scores = np.where(mask, scores, -np.inf if fill is None else fill) if mask.dtype == bool else scores + mask
+    scores = scores if fill is None or mask.dtype == bool else np.where(mask <= fill, mask, scores)
     return np.where(np.tri(scores.shape[2], scores.shape[3], dtype=np.bool_), scores, -np.inf) if causal else scores
 
 
@@ -170,7 +171,8 @@ def attention(
     zeroed: str,
     logsumexp: bool,
 ) -> Any:
-    """Where a bool mask is false the score is `fill`, or else -inf. With `logsumexp`, that is each row's last column.
+    """Where a bool mask is false the score is `fill`, or else -inf. A float mask is added, but where it is no more than
+    `fill` it takes the score's place. With `logsumexp`, that is each row's last column.
 
     `zeroed` says which weights become 0 and not NaN: "none", those of a row that is all "hidden", or every "nan".
     """

@@ -27,7 +27,8 @@ def attention_operands(op: Op, producers: Mapping[Tensor, Op]) -> tuple[tuple[Te
     batch, heads, queries, features = query.shape
     scale = features**-0.5 if how["scale"] is None and isinstance(features, int) and features else how["scale"]
     sizes = batch, heads, key.shape[1], queries, key.shape[2], features, value.shape[3]
-    floats = -1 if scale is None else _bits(scale), _bits(how["softcap"]), _bits(how["fill"])
+    fill = how["fill"] if how["fill"] is not None else -np.inf if mask.dtype == "bool" else np.nan
+    floats = -1 if scale is None else _bits(scale), _bits(how["softcap"]), _bits(fill)
     geometry = AttentionGeometry._make([*sizes, *(*places, _NOWHERE)[:4], *floats, ()])
     if not backward:
         return sources, geometry
@@ -42,9 +43,9 @@ def attending(op: Op, values: int, *buffers: int) -> Attending:
     return Attending(values, buffers[0] if masks else NO_BUFFER, op.inputs[3].dtype, *form, buffers[masks:])
 
 
-def _bits(number: float | None) -> int:
+def _bits(number: float) -> int:
     with np.errstate(over="ignore"):
-        return int(np.float32(-np.inf if number is None else number).view(np.uint32))
+        return int(np.float32(number).view(np.uint32))
 
 
 def _placed(x: Tensor, whole: tuple[Size, ...], producers: Mapping[Tensor, Op]) -> tuple[Tensor, tuple[Size, ...]]:

@@ -133,7 +133,8 @@ def _step(body: Body, how: Attending, at_edge: bool) -> None:
         one_row = _is_one_row(tiling)
         pointer = f"hiding + {'seen' if one_row else _along(body, 3, 'masks', features='seen')}"
         given = decoded(load(pointer, seen, "" if one_row else "m0"), how.mask_dtype)
-        body.write(f"scores = tl.where({given}, scores, fill)" if how.mask_dtype == "bool" else f"scores += {given}")
+        choice = "given, scores, fill" if how.mask_dtype == "bool" else "given <= fill, given, scores + given"
+        body.write(f"given = {given}", f"scores = tl.where({choice})")
     if at_edge:
         body.write(f"scores = tl.where({seen}{' & (seen <= place)' * how.causal}, scores, {_HIDDEN})")
     _rescale(body, how, "tl.max(scores, 1, keep_dims=True)")

@@ -48,9 +48,11 @@ def _scores(
 ) -> Any:
     scores = _product(g, query, key, transpose_b=True) * _scale(g, query, scale)
     scores = g.Tanh(scores / cap) * cap if cap else scores
-    if mask is not None:
-        hidden = -math.inf if fill is None else fill
-        scores = g.Select(mask, scores, hidden) if mask.dtype == "bool" else scores + g.cast(mask, "float32")
+    if mask is not None and mask.dtype == "bool":
+        scores = g.Select(mask, scores, -math.inf if fill is None else fill)
+    elif mask is not None:
+        term = g.cast(mask, "float32")
+        scores = scores + term if fill is None else g.Select(term <= fill, term, scores + term)
     if causal:
         return g.Select(g.Position(shape=scores.shape[-2:], strides=[1, -1], dtype="int32") >= 0, scores, -math.inf)
     return scores

@@ -42,12 +42,11 @@ def _rewritten(graph: Graph, name: str, rewrite: Callable[[Writer, Op], Sequence
     """`rewrite` gives the first results of each op of this name anew, or none of them."""
 
     def replacement(op: Op) -> list[Op]:
-        call = Call([], {}, op.output.name, op.origin)
+        origin = op.origin and (replace(op.origin, name="nn.Attention") if name == "MatMul" else op.origin)
+        call = Call([], {}, op.output.name, origin)
         with suppress(InputError):  # the primitive's own rules say which shapes and dtypes it can take
             pairs = zip(rewrite(Writer(call), op), op.outputs, strict=False)
-            copies = [
-                Op("Reshape", (call.cast(x.tensor, y.dtype),), {"shape": y.shape}, y, op.origin) for x, y in pairs
-            ]
+            copies = [Op("Reshape", (call.cast(x.tensor, y.dtype),), {"shape": y.shape}, y, origin) for x, y in pairs]
             if copies:
                 return call.ops + copies
         return [op]

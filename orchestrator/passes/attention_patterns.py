@@ -2,9 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from kernelyard.backends.ir.dtypes import HALVES
 from kernelyard.backends.ir.evaluate import fold
@@ -18,6 +20,9 @@ _FLOATS = HALVES | {"float32"}
 _DEEPEST_FOLD = 8
 _WIDEST = 512
 """With more features than this, the products' own kernels do better."""
+_MOST_STEPS = 4
+_VAST, _HIDING = -(2.0**100), -(2.0**80)
+"""A fill as low as the first is below the second even when scaled. Adding a score to either leaves it as it is."""
 
 
 class Spelled(NamedTuple):
@@ -30,15 +35,22 @@ class Spelled(NamedTuple):
     attributes: dict[str, Any]
 
 
+class _Step(NamedTuple):
+    """An op that masks scores, or scales masked ones."""
+
+    op: Op
+    scores: Tensor
+    mask: Tensor | None
+    number: float = 0
+    """A factor, or what a `Select` puts in the place of hidden scores."""
+
+
 class _Scores(NamedTuple):
     product: Op
     attributes: dict[str, Any]
     ops: Sequence[Op]
     """Those from the product on."""
-    masking: Op | None = None
-    mask: Tensor | None = None
-    bias: Tensor | None = None
-    """A second term that is added, after the mask."""
+    steps: Sequence[_Step] = ()
 
 
 class Patterns:
@@ -126,24 +138,27 @@ class Patterns:
             ops.append(op)
         return _Scores(op, {"scale": scale, "softcap": softcap}, [*ops, op]) if op else None
 
-    def _masked(self, x: Tensor, outermost: bool = True) -> _Scores | None:
+    def _steps(self, op: Op) -> Iterator[_Step]:
+        """The ways to read an op as a step."""
+        if (factor := self._factor(op)) and factor[1] > 0:
+            yield _Step(op, factor[0], None, factor[1])
+        for scores, other in (op.inputs[-2:], op.inputs[:-3:-1]) if op.name in ("Add", "Select") else ():
+            if op.name == "Add":
+                yield _Step(op, scores, other)
+            elif (fill := self._float(other)) is not None:
+                yield _Step(op, scores, op.inputs[0], fill)
+
+    def _masked(self, x: Tensor, room: int = _MOST_STEPS) -> _Scores | None:
+        if (found := self._scaled(x)) or not room:
+            return found
         ops: list[Op] = []
         op = self._before_renaming(x, ops)
-        if not op or op.name not in ("Add", "Select"):
-            return self._scaled(x)
-        for scores, other in op.inputs[-2:], op.inputs[:-3:-1]:
-            if not (found := self._scaled(scores)):
-                inner = self._masked(scores, False) if outermost and op.name == "Add" else None
-                masking = inner and inner.masking
-                if inner and masking and masking.name == "Add" and masking.output.shape == op.output.shape:
-                    return inner._replace(ops=[*ops, op, *inner.ops], bias=other)
+        for step in self._steps(op) if op else ():
+            if not (found := self._masked(step.scores, room - 1)):
                 continue
-            found = found._replace(ops=[*ops, op, *found.ops], masking=op, mask=other)
-            if op.name == "Add":
-                return found
-            if (fill := self._float(other)) is not None:
-                filled = found.attributes | {"fill": None if fill == -math.inf else fill}
-                return found._replace(attributes=filled, mask=op.inputs[0])
+            # The masks are combined as they are, so no reshape may come between them.
+            if not found.steps or found.steps[-1].op.output.shape == step.scores.shape:
+                return found._replace(ops=[*ops, step.op, *found.ops], steps=[*found.steps, step])
         return None
 
     def _operand(self, g: Writer, x: Tensor, transposed: bool) -> tuple[Value, float]:
@@ -170,7 +185,9 @@ class Patterns:
         return len(op.output.shape) > 2 or x.value is not None or bool(maker and maker.name == "nn.Dequantize")
 
     def _operands(self, g: Writer, found: _Scores, last: Op) -> Spelled | None:
-        first, masking = found.product, found.masking
+        first, steps = found.product, found.steps
+        if not _can_combine(steps):
+            return None
         if first.attributes["panel"] or any(self._is_shared(x, op) for op in (first, last) for x in op.inputs):
             return None
         query, query_scale = self._operand(g, first.inputs[0], first.attributes["transpose_a"])
@@ -178,14 +195,12 @@ class Patterns:
         value = _turned(g, last.inputs[1], last.attributes["transpose_b"])
         if any(isinstance(x.shape[-1], int) and x.shape[-1] > _WIDEST for x in (query, value)):
             return None
-        mask, batch = Value(g, found.mask) if found.mask else None, (masking or last).output.shape[:-2]
-        if masking and mask is not None:
-            scores = next(op.output for op in found.ops if op.output in masking.inputs[-2:])
+        (mask, fill), batch = _combined(g, steps), (steps[-1].op if steps else last).output.shape[:-2]
+        if steps:
+            scores = steps[0].scores
             query, key = (
                 g.expand(g.reshape(x, [*scores.shape[:-2], *x.shape[-2:]]), [*batch, 1, 1]) for x in (query, key)
             )
-            mask = g.LogicalNot(mask) if masking.name == "Select" and masking.inputs[2] is scores else mask
-            mask = g.widened(mask) + g.widened(Value(g, found.bias)) if found.bias else mask
             outer = mask.shape[:-3]
             if len(batch) > 2 and outer:
                 mask = mask if product(outer) == 1 else g.expand(mask, [*batch[:-1], 1, 1, 1])
@@ -197,8 +212,37 @@ class Patterns:
         heads = (product(batch[:-1]), product(batch[-1:]))
         dtype = query.dtype if query.dtype == value.dtype else "float32"
         query, key, value = (g.cast(g.reshape(x, [*heads, *x.shape[-2:]]), dtype) for x in (query, key, value))
-        scale = found.attributes["scale"] * query_scale * key_scale
-        return Spelled(query, key, value, mask, found.attributes | {"scale": scale})
+        later = math.prod(step.number for step in steps if not step.mask)
+        scale, softcap = (
+            found.attributes["scale"] * query_scale * key_scale * later,
+            found.attributes["softcap"] * later,
+        )
+        return Spelled(query, key, value, mask, found.attributes | {"scale": scale, "softcap": softcap, "fill": fill})
+
+
+def _can_combine(steps: Sequence[_Step]) -> bool:
+    """Among several masks, a fill must be so low that no score would change it."""
+    masks = [step for step in steps if step.mask]
+    return len(masks) < 2 or all(step.number <= _VAST for step in masks if step.op.name == "Select")
+
+
+def _combined(g: Writer, steps: Sequence[_Step]) -> tuple[Any, float | None]:
+    """One mask for all the steps, and the primitive's `fill`."""
+    mask: Any = None
+    fill, alone = None, sum(bool(step.mask) for step in steps) == 1
+    for op, scores, given, number in steps:
+        if not given and alone and fill is not None:
+            with np.errstate(over="ignore"):
+                fill = float(np.float32(fill * number))
+        elif not given:
+            mask = g.widened(mask) * number
+        elif op.name == "Add":
+            mask = Value(g, given) if mask is None else g.widened(mask) + g.widened(Value(g, given))
+        else:
+            seen = g.LogicalNot(Value(g, given)) if op.inputs[2] is scores else Value(g, given)
+            so_far = g.constant(0, "float32") if mask is None else g.widened(mask)
+            mask, fill = (seen, number) if alone else (g.Select(seen, so_far, number), _HIDING)
+    return mask, None if fill == -math.inf else fill
 
 
 def _turned(g: Writer, x: Tensor, transposed: bool) -> Any:

@@ -65,7 +65,7 @@ class Profile:
         lines = ["  ".join(map(format, row, formats)).rstrip() for row in rows]
         if rest := self.kernels[_MOST_SHOWN:]:
             lines.append(f"{milliseconds(sum(it.seconds for it in rest))} in {len(rest)} more kernels")
-        lines.append(f"{milliseconds(total)} in kernels, of {milliseconds(self.seconds)} for a call")
+        lines.append(f"{milliseconds(total)} in kernels, of {milliseconds(self.seconds)} for a profiled call")
         return "\n".join([*lines, *filter(None, [self.peaks])])
 
     @property

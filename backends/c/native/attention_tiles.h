@@ -151,8 +151,10 @@ ROUTINE int is_negligible(strip *own, matrix queries, int64_t key, float ceiling
 /* A weight of 0 does not hide a value that is infinite or NaN. */
 KY_INLINE int has_finite_values(const strip *own, int64_t key) { return tile_size(own, key, 1) < KY_INFINITY; }
 
+/* A float mask that is always added has a `fill` of NaN. */
 KY_INLINE ky_float32 masked(const attention *job, ky_float32 scores, ky_float32 mask) {
-    return job->mask.dtype == KY_BOOL_MASK ? ky_pick(mask == 0, scores, ky_f(job->fill)) : scores + mask;
+    return job->mask.dtype == KY_BOOL_MASK ? ky_pick(mask == 0, scores, ky_f(job->fill))
+                                           : ky_pick(mask <= job->fill, mask, scores + mask);
 }
 
 /* Masks a tile of scores that has a row for each key. `turned` is scratch of the same size. */

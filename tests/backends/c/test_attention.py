@@ -20,6 +20,7 @@ FORMS = [
     ("float32", "float32", (0, 1, 2, 3), {"causal": True, "softcap": 2.0, "logsumexp": True}),
     ("float16", "bool", (3, 1, 0, 2), {"fill": LEAST, "zeroed": "none"}),
     ("bfloat16", "bfloat16", (0, 2, 1, 3), {}),
+    ("float32", "float32", (0, 1, 2, 3), {"fill": -1.0}),
 ]
 SHAPES = ("b", "h", "l", "d"), ("b", "g", "s", "d"), ("b", "g", "s", "e")
 

@@ -60,6 +60,33 @@ def capped_and_hidden(g):
     return g.Softmax(scores, masked=True) @ heads(g, "v")
 
 
+def filled_then_added(g):
+    scores = g.Select(g.input("seen", ["l", "s"], "bool"), scores_of(g) / 3, LEAST)
+    return g.Softmax(scores + g.input("m", ["b", 1, 1, "s"])) @ heads(g, "v")
+
+
+def added_then_hidden(g):
+    scores = scores_of(g) + g.input("bias", [4, "l", "s"])
+    return g.Softmax(g.Select(g.input("m", ["l", "s"], "bool"), -math.inf, scores)) @ heads(g, "v")
+
+
+def added_then_scaled(g):
+    return g.Softmax((g.Tanh(scores_of(g)) + g.input("m", ["l", "s"])) / 3) @ heads(g, "v")
+
+
+def filled_then_scaled(g):
+    return g.Softmax(g.Select(g.input("m", ["l", "s"], "bool"), -2, scores_of(g)) * 0.3) @ heads(g, "v")
+
+
+def mildly_filled_then_added(g):
+    scores = g.Select(g.input("seen", ["l", "s"], "bool"), scores_of(g), -1e4)
+    return g.Softmax(scores + g.input("m", ["b", 1, 1, "s"])) @ heads(g, "v")
+
+
+def hidden_then_negated(g):
+    return g.Softmax(g.Select(g.input("m", ["l", "s"], "bool"), scores_of(g), -math.inf) * -2) @ heads(g, "v")
+
+
 def halves(g):
     weights = g.Softmax(g.Cast(scores_of(g, "float16") * 0.25, dtype="float32"))
     return g.Cast(weights, dtype="float16") @ heads(g, "v", dtype="float16")
@@ -141,6 +168,9 @@ def assert_same(before, after):
 
 WHOLE = [added_mask, mask_that_may_broadcast, scaled_before_and_guarded, filled, capped_and_hidden, halves]
 WHOLE += [merged_with_the_batch, repeated_heads, stated_with_repeated_heads, windows, one_head, bias_and_mask]
+WHOLE += [filled_then_added, added_then_hidden, added_then_scaled, filled_then_scaled]
+APART = [weights_returned, scores_read_twice, over_the_queries, two_layers]
+APART += [mildly_filled_then_added, hidden_then_negated]
 
 
 @pytest.mark.parametrize("define", WHOLE)
@@ -151,13 +181,22 @@ def test_it_is_one_op_that_reads_its_operands_where_they_lie(define):
     [op] = [op for op in node.ops if op.name == "Attention"]
     assert {x.name for it in node.ops for x in it.inputs} >= set("qkv")
     assert op.inputs[1].shape[1] == 2 or "repeated" not in define.__name__
+    assert op.origin.name == "nn.Attention"
     assert_same(before, after)
     assert_same(before, fuse(after, replace(CPU, widest_attention=0), OpFilter()))
 
 
-@pytest.mark.parametrize("define", [weights_returned, scores_read_twice, over_the_queries, two_layers])
+@pytest.mark.parametrize("define", APART)
 def test_what_only_looks_like_one_is_left(define):
     assert "Attention" not in [op.name for op in fuse(graph_of(define), CPU, OpFilter()).ops]
+
+
+def test_a_fill_hides_a_key_that_is_nan_whatever_is_added():
+    graph = fuse(graph_of(filled_then_added), CPU, OpFilter())
+    named = dict(zip((x.name for x in graph.inputs), arguments_for(graph), strict=True))
+    named["k"][:, 0], named["seen"][:, 0], named["seen"][:, 1], named["m"][:] = np.nan, False, True, 0
+    for it in graph, fuse(graph, replace(CPU, widest_attention=0), OpFilter()):
+        assert np.isfinite(*evaluate(it, list(named.values())).values()).all()
 
 
 def test_gradients_are_one_op_too():
