@@ -157,7 +157,7 @@ def _nest(nest: Nest, turned: int, known: FixedNumbers | None, isa: Isa, functio
 
 def _attention(product: Product, how: Attending) -> str:
     factors = f"{{.dtype = KY_{product.dtype.upper()}, .left = {product.left}, .right = {product.right}}}"
-    mask = f"{how.mask}, KY_{'BOOL_MASK' if how.mask_dtype == 'bool' else how.mask_dtype.upper()}"
+    mask = f"{how.mask}, KY_{how.mask_dtype.upper()}{'_MASK' * (how.mask_dtype in ('bool', 'int32'))}"
     rows = ", ".join([f"{how.causal:d}", _ZEROED[how.zeroed], f"{how.logsumexp:d}", *map(str, how.backward)])
     return f"(const ky_attention){{{factors}, {how.values}, {mask}, {rows}}}"
 

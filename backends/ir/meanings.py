@@ -153,6 +153,7 @@ def _scores(
 ) -> Any:
     scores = query @ key.mT * _scale(query, scale)
     scores = np.tanh(scores / cap) * cap if cap else scores
+    mask = np.arange(key.shape[2]) < mask if mask.dtype == np.int32 else mask
     scores = np.where(mask, scores, -np.inf if fill is None else fill) if mask.dtype == bool else scores + mask
     scores = scores if fill is None or mask.dtype == bool else np.where(mask <= fill, mask, scores)
     return np.where(np.tri(scores.shape[2], scores.shape[3], dtype=np.bool_), scores, -np.inf) if causal else scores
@@ -172,7 +173,9 @@ def attention(
     logsumexp: bool,
 ) -> Any:
     """Where a bool mask is false the score is `fill`, or else -inf. A float mask is added, but where it is no more than
-    `fill` it takes the score's place. With `logsumexp`, that is each row's last column.
+    `fill` it takes the score's place. An int32 mask has one column, and counts the leading keys that each row sees.
+
+    With `logsumexp`, that is each row's last column.
 
     `zeroed` says which weights become 0 and not NaN: "none", those of a row that is all "hidden", or every "nan".
     """

@@ -179,7 +179,7 @@ ROLE_DTYPES = {
     "b": BOOL,
     "f": {"float32"},
     "i": INTEGERS,
-    "m": BOOL | _PRODUCT_DTYPES,
+    "m": BOOL | _PRODUCT_DTYPES | {"int32"},
     "q": _BYTES,
     "z": _BYTES | {"float32"},
 }

@@ -27,7 +27,7 @@ def attention_operands(op: Op, producers: Mapping[Tensor, Op]) -> tuple[tuple[Te
     batch, heads, queries, features = query.shape
     scale = features**-0.5 if how["scale"] is None and isinstance(features, int) and features else how["scale"]
     sizes = batch, heads, key.shape[1], queries, key.shape[2], features, value.shape[3]
-    fill = how["fill"] if how["fill"] is not None else -np.inf if mask.dtype == "bool" else np.nan
+    fill = how["fill"] if how["fill"] is not None else -np.inf if mask.dtype in ("bool", "int32") else np.nan
     floats = -1 if scale is None else _bits(scale), _bits(how["softcap"]), _bits(fill)
     geometry = AttentionGeometry._make([*sizes, *(*places, _NOWHERE)[:4], *floats, ()])
     if not backward:

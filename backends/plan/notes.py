@@ -36,7 +36,7 @@ class Note(NamedTuple):
 
 
 def note_for(node: Node, kernel: Kernel, binding: Binding) -> Note:
-    """An op that a pass made has no origin, and goes by its primitive's name. Those that only pick elements come last."""
+    """An op that a pass made has no origin, and goes by its primitive's name. Views and slices come last."""
     working = {op.origin or op for op in node.ops if op.kind is not Kind.VIEW and op.name != "Window"}
     stated = {op.origin or op: op for op in sorted(node.ops, key=lambda op: (op.origin or op) not in working)}
     made = {op.output for op in node.ops}

@@ -79,6 +79,8 @@ def _attend(body: Body, how: Attending) -> None:
     if how.mask != NO_BUFFER:
         rows = f" + ({_along(body, 3, 'masks', heads='head', places='place')})" * (not _is_one_row(tiling))
         body.write(f"hiding = masks + (masks_offset + item * masks_batch){rows}")
+        if how.mask_dtype == "int32":
+            body.write("counted = tl.load(hiding, mask=m0, other=0)")
     _start(body)
     begin, clear, end = "0", f"keys // {step} * {step}", "keys"
     if how.causal:
@@ -129,7 +131,9 @@ def _step(body: Body, how: Attending, at_edge: bool) -> None:
     )
     if how.capped:
         body.write("scores = ky.tanh(tl.div_rn(scores, softcap)) * softcap")
-    if how.mask != NO_BUFFER:
+    if how.mask != NO_BUFFER and how.mask_dtype == "int32":
+        body.write("scores = tl.where(seen < counted, scores, fill)")
+    elif how.mask != NO_BUFFER:
         one_row = _is_one_row(tiling)
         pointer = f"hiding + {'seen' if one_row else _along(body, 3, 'masks', features='seen')}"
         given = decoded(load(pointer, seen, "" if one_row else "m0"), how.mask_dtype)

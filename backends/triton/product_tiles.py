@@ -52,7 +52,7 @@ def attention_tiling(dtype: str, how: Attending, shape: AttentionGeometry) -> Ti
         guess(shape.queries) * max(guess(shape.heads) // (guess(shape.key_heads) or 1), 1),
     )
     one_row = shape.mask[2:] == (0, 0, 1)
-    mask_tile = how.mask != NO_BUFFER and not one_row
+    mask_tile = how.mask != NO_BUFFER and not one_row and how.mask_dtype != "int32"
     if dtype == "float32":
         height, step, warps = (32, 32, 4) if widest <= 64 else (32, 16, 8)
     else:

@@ -36,6 +36,12 @@ def _scale(g: Writer, query: Value, scale: float | None) -> Any:
     return g.Rsqrt(g.Cast(query.shape[-1], dtype="float32")) if scale is None else scale
 
 
+def _checked(mask: Tensor) -> Tensor:
+    if mask.dtype == "int32" and mask.shape[-1:] not in ((), (1,)):
+        raise InputError(f"an int32 mask counts each query's keys, so its last axis must be 1, not {mask.shape[-1]}")
+    return mask
+
+
 def _scores(
     g: Writer,
     query: Value,
@@ -48,6 +54,8 @@ def _scores(
 ) -> Any:
     scores = _product(g, query, key, transpose_b=True) * _scale(g, query, scale)
     scores = g.Tanh(scores / cap) * cap if cap else scores
+    if mask is not None and _checked(mask.tensor).dtype == "int32":
+        mask = g.Position(shape=key.shape[2:3], strides=[1], dtype="int32") < mask
     if mask is not None and mask.dtype == "bool":
         scores = g.Select(mask, scores, -math.inf if fill is None else fill)
     elif mask is not None:
@@ -79,6 +87,7 @@ def attention(
 
 def _primitive(call: Call) -> Tensor:
     call.expect(4)
+    _checked(call.tensor(3))
     zeroed = call.attribute("zeroed", str, "none")
     if zeroed not in ("none", "hidden", "nan"):
         raise InputError(f"zeroed must be 'none', 'hidden' or 'nan', not {zeroed!r:.40}")
@@ -162,6 +171,7 @@ def _gradients(
 
 def _gradients_primitive(call: Call) -> Tensor:
     call.expect(7)
+    _checked(call.tensor(3))
     scale, causal = call.attribute("scale", float, None), call.attribute("causal", bool, False)
     return call.emit("AttentionGrad", *map(call.tensor, range(7)), scale=scale, causal=causal)
 

@@ -17,6 +17,7 @@ typedef struct {
     int64_t key_tiles;
     int keeps;       /* whether a thread keeps its copies of a group's tiles, for the next strip */
     int mask_varies; /* from row to row of a group */
+    int added;       /* whether the mask is of floats */
 } attention;
 
 /* Some rows of a group, and the scratch memory that they are worked on in. */
@@ -40,7 +41,8 @@ KY_INLINE void describe(attention *job, const ky_call *call, const ky_services *
     job->query = locate(call, how->product.left, &shape->query, how->product.dtype);
     job->key = locate(call, how->product.right, &shape->key, how->product.dtype);
     job->value = locate(call, how->values, &shape->value, how->product.dtype);
-    job->mask = locate(call, how->mask, &shape->mask, how->mask_dtype);
+    job->mask = locate(call, how->mask, &shape->mask, how->mask_dtype == KY_INT32_MASK ? KY_FLOAT32 : how->mask_dtype);
+    job->added = how->mask_dtype < KY_BOOL_MASK;
     job->scale = shape->scale < 0 ? 1 / ky_sqrt_float32(ky_f(shape->features))[0] : from_bits(shape->scale);
     job->softcap = from_bits(shape->softcap), job->fill = from_bits(shape->fill);
     job->sharing = shape->key_heads ? shape->heads / shape->key_heads : 0, job->rows = job->sharing * shape->queries;
@@ -110,9 +112,26 @@ ROUTINE float tile_size(const strip *own, int64_t key, int of_values) {
     return *size;
 }
 
+/* The same as `read_mask`, for a mask that counts the keys that each row sees. */
+KY_INLINE int read_counts(const strip *own, int64_t rows, int32_t key, int32_t count, float *ceiling) {
+    read_strip(own, (matrix){own->mask, KEYS}, &own->job->mask, rows, 0, 1);
+    const int32_t *counts = (const int32_t *)own->mask;
+    int64_t least = counts[0], most = least;
+    for (int64_t row = 1; row < rows; row++)
+        least = ky_min(least, counts[row * KEYS]), most = ky_max(most, counts[row * KEYS]);
+    if (least >= key + count) return 0;
+    for (int64_t row = 0; row < rows; row++)
+        for (int32_t at = 0, seen = counts[row * KEYS]; at < count; at += KY_LANES)
+            VECTOR(own->mask + row * KEYS + at) =
+                ky_pick(KY_LANE_NUMBERS + (key + at) < seen, ky_f(0), ky_f(-KY_INFINITY));
+    *ceiling = most > key ? 0 : -KY_INFINITY;
+    return 1;
+}
+
 /* Reads a tile of the mask. Returns whether it changes any score, and gives its greatest element, or inf for a NaN. */
 ROUTINE int read_mask(const strip *own, int64_t key, int64_t count, float *ceiling) {
     const int64_t rows = own->job->mask_varies ? own->rows : 1;
+    if (own->job->how.mask_dtype == KY_INT32_MASK) return read_counts(own, rows, key, count, ceiling);
     read_strip(own, (matrix){own->mask, KEYS}, &own->job->mask, rows, key, count);
     ky_float32 most = ky_f(-KY_INFINITY);
     ky_bool changes = {0}, nans = {0};
@@ -126,7 +145,7 @@ ROUTINE int read_mask(const strip *own, int64_t key, int64_t count, float *ceili
         const ky_bool inside = KY_LANE_NUMBERS < (int)(count - at);
         most = ky_larger(most, ky_pick(inside, its, most)), changes |= inside & (bits << 1 != 0);
     }
-    if (!sum_of(ky_convert(changes, ky_float32))) return 0;
+    if (!sum_of(ky_convert(changes, ky_float32)) && !(own->job->added && own->job->fill >= 0)) return 0;
     *ceiling = sum_of(ky_convert(nans, ky_float32)) ? KY_INFINITY : greatest(most);
     return 1;
 }
@@ -134,7 +153,7 @@ ROUTINE int read_mask(const strip *own, int64_t key, int64_t count, float *ceili
 /* Whether all of a tile's powers must be 0, given the greatest element of its mask. */
 ROUTINE int is_negligible(strip *own, matrix queries, int64_t key, float ceiling) {
     const attention *job = own->job;
-    const int added = job->mask.dtype != KY_BOOL_MASK;
+    const int added = job->added;
     if (!added && ceiling == 0) return 0;
     if (!added) ceiling = job->fill;
     float floor = KY_INFINITY;
@@ -153,8 +172,7 @@ KY_INLINE int has_finite_values(const strip *own, int64_t key) { return tile_siz
 
 /* A float mask that is always added has a `fill` of NaN. */
 KY_INLINE ky_float32 masked(const attention *job, ky_float32 scores, ky_float32 mask) {
-    return job->mask.dtype == KY_BOOL_MASK ? ky_pick(mask == 0, scores, ky_f(job->fill))
-                                           : ky_pick(mask <= job->fill, mask, scores + mask);
+    return job->added ? ky_pick(mask <= job->fill, mask, scores + mask) : ky_pick(mask == 0, scores, ky_f(job->fill));
 }
 
 /* Masks a tile of scores that has a row for each key. `turned` is scratch of the same size. */

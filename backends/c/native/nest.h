@@ -96,7 +96,7 @@ typedef struct {
 typedef struct {
     ky_product product;
     int values, mask;
-    enum { KY_BOOL_MASK = KY_BFLOAT16 + 1 } mask_dtype; /* or a ky_factor */
+    enum { KY_BOOL_MASK = KY_BFLOAT16 + 1, KY_INT32_MASK } mask_dtype; /* or a ky_factor */
     int causal;
     enum { KY_NO_ROWS, KY_HIDDEN_ROWS, KY_NAN_ROWS } zeroed;
     int logsumexp;

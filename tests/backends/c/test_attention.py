@@ -21,6 +21,7 @@ FORMS = [
     ("float16", "bool", (3, 1, 0, 2), {"fill": LEAST, "zeroed": "none"}),
     ("bfloat16", "bfloat16", (0, 2, 1, 3), {}),
     ("float32", "float32", (0, 1, 2, 3), {"fill": -1.0}),
+    ("float32", "int32", (0, 1, 2, 3), {}),
 ]
 SHAPES = ("b", "h", "l", "d"), ("b", "g", "s", "d"), ("b", "g", "s", "e")
 
@@ -28,7 +29,8 @@ SHAPES = ("b", "h", "l", "d"), ("b", "g", "s", "d"), ("b", "g", "s", "e")
 def graph(dtype, mask_dtype, order, attributes):
     g = kernelyard.Graph()
     stored = [g.input(name, [shape[it] for it in order], dtype) for name, shape in zip("qkv", SHAPES, strict=True)]
-    mask = g.input("mask", ["mb", "mh", "ml", "ms"], mask_dtype) if mask_dtype else np.ones((1, 1, 1, 1), bool)
+    columns = 1 if mask_dtype == "int32" else "ms"
+    mask = g.input("mask", ["mb", "mh", "ml", columns], mask_dtype) if mask_dtype else np.ones((1, 1, 1, 1), bool)
     operands = [g.Transpose(x, perm=np.argsort(order).tolist()) for x in stored]
     g.output(g.Transpose(g.math.Attention(*operands, mask, **PLAIN | attributes), perm=[0, 2, 1, 3]))
     return g
@@ -37,6 +39,8 @@ def graph(dtype, mask_dtype, order, attributes):
 def random_mask(choose, rng, dtype, scores):
     """Runs of hidden keys are long enough for whole tiles to be skipped, and some rows see nothing."""
     shape = [choose([1, size, size]) for size in scores]
+    if dtype == "int32":
+        return np.sort(rng.integers(-2, scores[3] + 9, (*shape[:3], 1), dtype), 2)
     ends = rng.integers(0, shape[3] + 1, (2, *shape[:2], choose([1, shape[2]]), 1)) * [
         [[[[choose([0, 1])]]]],
         [[[[1]]]],
@@ -68,7 +72,7 @@ def random_operands(seed, dtype, mask_dtype, shapes=SHAPES):
 
 def expected_of(operands, attributes):
     with np.errstate(all="ignore"):
-        wide = (x if x.dtype == bool else x.astype("d") for x in operands)
+        wide = (x if x.dtype in (bool, "int32") else x.astype("d") for x in operands)
         return attention(*wide, **PLAIN | attributes).transpose(0, 2, 1, 3)
 
 

@@ -54,6 +54,7 @@ DOCUMENTS = {
     "padded": attention((2, 2, 1, 20, 100, 24, 24), "float16", ("bool", 2, 1, 1, 100), fill=-100.0),
     "biased": attention((2, 4, 2, 9, 70, 16, 16), "bfloat16", ("bfloat16", 1, 4, 9, 70), softcap=2.0, logsumexp=True),
     "replaced": attention((1, 2, 1, 9, 40, 8, 8), mask=("float32", 1, 1, 9, 40), fill=-0.5),
+    "counted": attention((2, 2, 1, 9, 40, 8, 8), "float16", ("int32", 2, 1, 9, 1), op="nn.Attention"),
     "rows_hidden": attention((1, 2, 2, 9, 40, 8, 8), mask=("bool", 1, 2, 9, 1), zeroed="hidden"),
     "decoding": attention((1, 4, 1, 1, 1100, 16, 16), "float16", ("float32", 1, 1, 1, 1100), logsumexp=True),
     "long_keys": attention((1, 1, 1, 3, 1030, 8, 8)),

@@ -199,6 +199,19 @@ def test_a_fill_hides_a_key_that_is_nan_whatever_is_added():
         assert np.isfinite(*evaluate(it, list(named.values())).values()).all()
 
 
+def test_a_mask_may_count_keys():
+    def counted(g):
+        return g.nn.Attention(heads(g, "q", "l"), heads(g, "k"), heads(g, "v"), np.int32([[0], [1], [2], [3], [4]]))[0]
+
+    def stated(g):
+        return g.nn.Attention(heads(g, "q", "l"), heads(g, "k"), heads(g, "v"), np.tri(5, 7, -1, bool))[0]
+
+    graphs = [graph_of(stated), graph_of(counted), fuse(graph_of(counted), CPU, OpFilter())]
+    [expected], *others = (evaluate(it, arguments_for(graphs[0])).values() for it in graphs)
+    for [found] in others:
+        np.testing.assert_allclose(found, expected, atol=2e-6)
+
+
 def test_gradients_are_one_op_too():
     def define(g):
         q, k, v, mask = heads(g, "q", "l"), heads(g, "k", count=2), heads(g, "v", count=2), g.input("m", ["l", "s"])

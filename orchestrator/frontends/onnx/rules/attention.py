@@ -84,13 +84,15 @@ def attention(
     seen += [ahead <= 0] if is_causal and not causal else []
     seen += [ahead <= right_window_size] if right_window_size >= 0 else []
     seen += [ahead >= -left_window_size] if left_window_size >= 0 else []
-    if seen and (mask is None or mask.dtype == "bool"):
+    if is_causal and past_key is not None and mask is None and len(seen) == 1:
+        mask = g.Position(shape=[queries, 1], strides=[1, 0], offset=past_key.shape[2] + 1, dtype="int32")
+    elif seen and (mask is None or mask.dtype == "bool"):
         mask = reduce(g.LogicalAnd, seen if mask is None else [mask, *seen])
     elif seen:
         mask = g.Select(reduce(g.LogicalAnd, seen), mask, -math.inf)
 
     y, _ = g.nn.Attention(query, key, value, mask, causal=causal, scale=scale, softcap=softcap)
-    if mask is not None and mask.dtype != "bool":  # a row that sees nothing is 0, even if its scores overflowed
+    if mask is not None and mask.dtype == query.dtype:  # a row that sees nothing is 0, even if its scores overflowed
         y = g.Select(g.ReduceMax(mask, axis=-1, keep_dims=True) == -math.inf, 0, y)
     if flat:
         y = g.reshape(g.transpose(y, [0, 2, 1, 3]), [y.shape[0], queries, q_num_heads * y.shape[3]])

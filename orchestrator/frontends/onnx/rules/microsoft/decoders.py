@@ -155,10 +155,10 @@ def group_query_attention(
         query, key = (g.nn.Rotary(x, *angles, interleaved=bool(rotary_interleaved)) for x in (query, key))
     key, value = _cache(g, past_key, key, cached, length), _cache(g, past_value, value, cached, length)
 
-    behind = g.reshape(places, [batch, 1, count, 1]) - g.count(total)
-    mask = g.count(total) < g.reshape(ends, [batch, 1, 1, 1])
-    mask = g.LogicalAnd(mask, behind >= 0) if causal else mask
-    mask = g.LogicalAnd(mask, behind < local_window_size) if local_window_size >= 0 else mask
+    places, ends = g.reshape(places, [batch, 1, count, 1]), g.reshape(ends, [batch, 1, 1, 1])
+    visible = g.Minimum(places + 1, ends) if causal else ends
+    mask = g.cast(visible, "int32") if local_window_size < 0 and attention_bias is None else g.count(total) < visible
+    mask = g.LogicalAnd(mask, places - g.count(total) < local_window_size) if local_window_size >= 0 else mask
     if attention_bias is not None:
         g.guards.at_most(total, attention_bias.shape[3], "its attention bias is shorter than the total length")
         mask = g.Select(mask, cut(g, attention_bias, {3: Cut(0, total)}), -math.inf)
