@@ -55,6 +55,14 @@ def _agreeing(g: Writer, gates: int, x: Value, weights: Value, recurrence: Value
     return *matrices, *(g.reshape(it, [batch, hidden]) for it in state)
 
 
+def weight_rows(g: Writer, weights: Value, first: Any, count: Any) -> Any:
+    """Some of the first axis. Those of a constant are a constant, which a product can pack."""
+    known = weights.tensor.value
+    if known is not None and known.shape == weights.shape:
+        return g.constant(known[first : first + count], weights.dtype)
+    return cut(g, weights, {0: Cut(first, count)})
+
+
 def _linear(g: Writer, x: Value, weights: Value) -> Any:
     return matmul(g, x, g.transpose(weights, [1, 0]))
 
@@ -124,7 +132,7 @@ def gru(
     """The gates are update, reset and new."""
     weights, recurrence, h = _agreeing(g, 3, x, weights, recurrence, h)
     (f, squash), hidden = _functions(g, activations, 2, clip), h.shape[1]
-    first, last = (cut(g, recurrence, {0: it}) for it in (Cut(0, hidden * 2), Cut(hidden * 2, hidden)))
+    first, last = weight_rows(g, recurrence, 0, hidden * 2), weight_rows(g, recurrence, hidden * 2, hidden)
     given = _linear(g, x, weights) + bias
 
     def cell(update: Value, reset: Value, new: Value, h: Value) -> list[Any]:

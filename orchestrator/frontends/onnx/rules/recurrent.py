@@ -7,6 +7,7 @@ from kernelyard.backends.base.errors import InputError
 from kernelyard.orchestrator.frontends.onnx.rules.table import rule
 from kernelyard.orchestrator.frontends.onnx.tracing.writer import ModelWriter
 from kernelyard.orchestrator.ops.expression import Value
+from kernelyard.orchestrator.ops.recurrent import weight_rows
 from kernelyard.orchestrator.ops.slicing import Cut, cut
 
 Given = Value | None
@@ -32,7 +33,8 @@ def _activations(names: Sequence[str | bytes], *lists: Sequence[float]) -> list[
 
 
 def part(g: ModelWriter, x: Value, axis: int, place: int) -> Any:
-    return g.reshape(cut(g, x, {axis: Cut(place, 1)}), x.shape[:axis] + x.shape[axis + 1 :])
+    taken = cut(g, x, {axis: Cut(place, 1)}) if axis else weight_rows(g, x, place, 1)
+    return g.reshape(taken, x.shape[:axis] + x.shape[axis + 1 :])
 
 
 def recurrent_layer(
