@@ -30,6 +30,8 @@ class Machine:
     blocks: int
     """How many blocks, of `block_points` each, are worth one launch."""
     block_points: int
+    scan_lanes: int = 1
+    """The columns that a scan or a scatter takes at once. With fewer, its work costs no less."""
     strips: bool = False
     """Whether a chain of convolutions can gain by running a strip of rows at a time, within a core's cache."""
     integer_products: bool = False

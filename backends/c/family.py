@@ -19,6 +19,7 @@ CPU = Machine(
     stitched_rows=1,
     blocks=64,
     block_points=8192,
+    scan_lanes=16,
     strips=True,
     integer_products=True,
     filter_gradients=True,

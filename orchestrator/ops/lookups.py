@@ -77,7 +77,9 @@ def scattered(g: Writer, matrix: Value, rows: Value, updates: Value, reduction: 
     rows = g.reshape(rows, [product(rows.shape)])
     updates = g.reshape(updates, [rows.shape[0], width])
     if reduction == "none":
-        writers = g.math.SegmentMax(g.on_axis(g.count(rows.shape[0]), 0, 2), rows, count=count)
+        few = g.algebra.at_least(2**31, rows.shape[0])  # vectors of 32-bit numbers are several times as fast
+        numbers = g.cast(g.count(rows.shape[0]), "int32" if few else "int64")
+        writers = g.math.SegmentMax(g.on_axis(numbers, 0, 2), rows, count=count)
         return g.Select(writers < 0, matrix, g.Gather(updates, g.reshape(writers, [count])))
     if reduction == "mean":
         return _segment_means(g, matrix, rows, updates)

@@ -77,7 +77,8 @@ def _nest_demand(nest: Nest, bound: NestBinding, machine: Machine) -> Demand:
         elements = heads * queries * features + key_heads * keys * (features + value_features)
         moved += batch * elements * ITEMSIZE[nest.product.dtype]
     idle = max(machine.stitched_rows / max(kept, 1), 1) if stitched else 1
-    return Demand(0, 1, moved * idle, work * idle, multiplications)
+    unfilled = max(machine.scan_lanes / max(sizes[-1], 1), 1) if "s" in nest.axes else 1
+    return Demand(0, 1, moved * idle, work * idle * unfilled, multiplications)
 
 
 class Estimates:
