@@ -100,13 +100,4 @@ KY_INLINE int64_t part_size(int64_t length, int64_t most, int64_t unit) {
 /* Or the compiler would give each address a counter of its own, and run out of registers. */
 #define OPAQUE(variable) __asm__("" : "+r"(variable))
 
-KY_INLINE ky_float32 add_multiple(ky_float32 total, ky_float32 v, float factor) {
-#if defined KY_NEON
-    __asm__("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(total) : "w"(v), "w"(factor));
-    return total;
-#else
-    return ky_fma(ky_splat_float32(factor), v, total);
-#endif
-}
-
 KY_INLINE int64_t whole_lines(int64_t floats) { return ky_round_up(floats * sizeof(float), 64); }

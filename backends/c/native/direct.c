@@ -36,7 +36,7 @@ KY_INLINE void multiply(float *sums, table seen, const sweep *work, const int ro
             for (int row = 0; row < rows; row++)
 #pragma GCC unroll 4
                 for (int v = 0; v < vectors; v++)
-                    totals[row][v] = add_multiple(totals[row][v], weights[v], ends[row][k]);
+                    totals[row][v] = ky_add_multiple(totals[row][v], weights[v], ends[row][k]);
         } while (filters += BAND * sizeof(float), ++k);
     }
     if (work->add)

@@ -31,7 +31,7 @@ KY_INLINE void accumulate(float *sums, table seen, int64_t at, const float *grad
         OPAQUE(inputs);
 #pragma GCC unroll 32
         for (int n = 0; n < rows * vectors; n++)
-            totals[n / vectors][n % vectors] = add_multiple(
+            totals[n / vectors][n % vectors] = ky_add_multiple(
                 totals[n / vectors][n % vectors], ((const ky_float32 *)gradient)[n % vectors], inputs[n / vectors]);
     }
 #pragma GCC unroll 32

@@ -21,11 +21,11 @@
 #if defined __clang__
 #define KY_COMPARE_64(a, operator, b) ky_test((a) operator(b))
 #else
-#define KY_COMPARE_64(a, operator, b)                                                    \
-    ({                                                                                   \
-        const KY_HALVES(__typeof__((a)[0] + 0)) left = {a}, right = {b};                 \
-        ky_shuffle((ky_bool)(left.half[0] operator right.half[0]),                       \
-                   (ky_bool)(left.half[1] operator right.half[1]), KY_LANE_NUMBERS * 2); \
+#define KY_COMPARE_64(a, operator, b)                                                                              \
+    ({                                                                                                             \
+        const KY_HALVES(__typeof__((a)[0] + 0)) left = {a}, right = {b};                                           \
+        ky_shuffle((ky_bool)(left.half[0] operator right.half[0]), (ky_bool)(left.half[1] operator right.half[1]), \
+                   KY_LANE_NUMBERS * 2);                                                                           \
     })
 #endif
 
@@ -48,6 +48,16 @@ KY_INLINE ky_float32 ky_fma(ky_float32 a, ky_float32 b, ky_float32 c) {
 #else
 KY_INLINE ky_float32 ky_fma(ky_float32 a, ky_float32 b, ky_float32 c) { return a * b + c; }
 #endif
+
+/* The step of a product. NEON takes the factor from a lane, with no need to spread it. */
+KY_INLINE ky_float32 ky_add_multiple(ky_float32 total, ky_float32 v, float factor) {
+#if defined KY_NEON
+    __asm__("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(total) : "w"(v), "w"(factor));
+    return total;
+#else
+    return ky_fma(ky_splat_float32(factor), v, total);
+#endif
+}
 
 #if defined __AVX2__
 KY_INLINE ky_float32 ky_sqrt_float32(ky_float32 x) { return KY_INSTRUCTION("vsqrtps", ky_float32, x); }

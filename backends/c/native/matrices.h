@@ -74,15 +74,6 @@ KY_INLINE operand moved(operand it, int64_t lines, int64_t depth) {
     return it.at += lines * it.line + depth * it.step, it;
 }
 
-KY_INLINE ky_float32 add_multiple(ky_float32 total, ky_float32 v, float factor) {
-#if defined KY_NEON
-    __asm__("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(total) : "w"(v), "w"(factor));
-    return total;
-#else
-    return ky_fma(ky_splat_float32(factor), v, total);
-#endif
-}
-
 /* Runs the nest's pass on some of a block's sums. Batches follow one another down the rows. */
 static void finish(const matrix_job *job, scratch *own, const block *place, float *sums, int64_t pitch, int64_t row,
                    int64_t rows, int64_t column, int64_t columns) {

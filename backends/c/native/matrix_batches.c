@@ -23,7 +23,7 @@ KY_INLINE void small_by_multiples(float *sums, const float *left, const float *r
             for (int64_t k = shape->depth, at = 0; k--; at += shape->left_depth, line += shape->right_depth) {
                 const ky_float32 v = (ky_float32)ky_load_32(line, n);
 #pragma GCC unroll 4
-                for (int row = 0; row < rows; row++) totals[row] = add_multiple(totals[row], v, starts[row][at]);
+                for (int row = 0; row < rows; row++) totals[row] = ky_add_multiple(totals[row], v, starts[row][at]);
             }
 #pragma GCC unroll 4
             for (int row = 0; row < rows; row++)

@@ -90,19 +90,19 @@ typedef struct {
 #define WIDE_STRIPS(op, v) STRIP_OF(op, 2, v) STRIP_OF(op, 4, v) STRIP_OF(op, 5, v) STRIP_OF(op, 6, v)
 #define WIDE_ROW(op, v) {op##_2_##v, op##_2_##v, op##_4_##v, op##_4_##v, op##_5_##v, op##_6_##v}
 
-STRIP_OF(add_multiple, 1, ROW_VECTORS)
-NARROW_STRIPS(add_multiple, 1)
+STRIP_OF(ky_add_multiple, 1, ROW_VECTORS)
+NARROW_STRIPS(ky_add_multiple, 1)
 #if REGISTERS == 32
-NARROW_STRIPS(add_multiple, 2)
-NARROW_STRIPS(add_multiple, 3)
-WIDE_STRIPS(add_multiple, 4)
-static const strip_table float_strips = {
-    {NARROW_ROW(add_multiple, 1), NARROW_ROW(add_multiple, 2), NARROW_ROW(add_multiple, 3), WIDE_ROW(add_multiple, 4)},
-    add_multiple_1_ROW_VECTORS};
+NARROW_STRIPS(ky_add_multiple, 2)
+NARROW_STRIPS(ky_add_multiple, 3)
+WIDE_STRIPS(ky_add_multiple, 4)
+static const strip_table float_strips = {{NARROW_ROW(ky_add_multiple, 1), NARROW_ROW(ky_add_multiple, 2),
+                                          NARROW_ROW(ky_add_multiple, 3), WIDE_ROW(ky_add_multiple, 4)},
+                                         ky_add_multiple_1_ROW_VECTORS};
 #else
-WIDE_STRIPS(add_multiple, 2)
-static const strip_table float_strips = {{NARROW_ROW(add_multiple, 1), WIDE_ROW(add_multiple, 2)},
-                                         add_multiple_1_ROW_VECTORS};
+WIDE_STRIPS(ky_add_multiple, 2)
+static const strip_table float_strips = {{NARROW_ROW(ky_add_multiple, 1), WIDE_ROW(ky_add_multiple, 2)},
+                                         ky_add_multiple_1_ROW_VECTORS};
 #endif
 
 static void multiply_strip(const strip_table *table, float *sums, const float *left, const float *right, int rows,

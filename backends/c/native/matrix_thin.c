@@ -108,7 +108,7 @@ KY_INLINE void add_runs(few_lines few, operand many, int64_t at, int64_t ahead, 
 #pragma GCC unroll 16
         for (int place = 0; place < count * vectors; place++) {
             const int k = place / vectors, v = place % vectors;
-            totals[v] = add_multiple(totals[v], runs[k][v], few.at[k]);
+            totals[v] = ky_add_multiple(totals[v], runs[k][v], few.at[k]);
         }
 #pragma GCC unroll 2
         for (int v = 0; v < vectors; v++) out[v] = totals[v];

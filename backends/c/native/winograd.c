@@ -140,7 +140,7 @@ static __attribute__((cold)) void sum_plainly(const convolution *job, const bloc
             const float *seen[STRIP];
             point(job, seen, line_at(job, place, at, i + tap / 3), x + tap % 3 - shape->padding.width, 1, 1);
             for (int64_t k = 0; k < shape->channels; k++, weights += BAND)
-                total = add_multiple(total, ky_load(float32, 32, weights, KY_LANES), seen[0][k]);
+                total = ky_add_multiple(total, ky_load(float32, 32, weights, KY_LANES), seen[0][k]);
         }
         *(ky_float32 *)sums = total;
     }
