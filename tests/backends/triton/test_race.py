@@ -23,8 +23,11 @@ def race():
         return runpy.run_path(str(folder / "gpu.py"))
 
 
-def test_its_own_graphs_can_be_raced(race):
-    assert all(race["can_race"](graph_json.read(document)) for document in race["own_graphs"]().values())
+def test_its_own_graphs_can_be_raced(race, tmp_path):
+    """It races a graph as it was lowered, when an attention has become the primitive."""
+    pytest.importorskip("triton")
+    programs = build_all(tmp_path, race["own_graphs"](), target="cuda:interpreter", executor="local")
+    assert [name for name, it in programs.items() if not race["can_race"](it.lowered.graph)] == []
 
 
 @pytest.mark.parametrize("name", ["adam", "swap", "softmax_rows", "table", "transpose_heads", "matmul_11", "any"])
