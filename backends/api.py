@@ -6,16 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import field
 from functools import cache
-from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
+from typing import Any, BinaryIO, Literal, Protocol, Self, TypeAlias, runtime_checkable
 
 from kernelyard.backends.base.errors import UsageError
-from kernelyard.backends.base.lazy import dataclass, resolve_name
 from kernelyard.backends.base.process import Limits
 from kernelyard.backends.costs import GPU, Machine
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.loops.kernel import Binding, Kernel
 from kernelyard.backends.plan.frame import Frame
 from kernelyard.backends.plan.instructions import Plan
+from kernelyard.lazy import NamedTuple, dataclass, resolve_name
 
 REGISTRY = {
     "cpu.c": "kernelyard.backends.c.family:GENERIC",

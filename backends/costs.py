@@ -1,8 +1,6 @@
 """The terms of a cost model: what a kernel asks of a machine, and what a target charges for it."""
 
-from typing import NamedTuple
-
-from kernelyard.backends.base.lazy import dataclass
+from kernelyard.lazy import NamedTuple, dataclass
 
 # Roughly the cycles that a vector takes, where that is far from 1.
 COSTS = {"Div": 8, "Sqrt": 10, "Rsqrt": 18, "Reciprocal": 8, "Exp": 16, "Log": 28, "Tanh": 24, "Pow": 120, "gather": 32}

@@ -1,9 +1,11 @@
 """The settings of the tiers, apart from their code, which a program that only loads a bundle need not import."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from kernelyard.lazy import NamedTuple, dataclass
 
 DATABASE = Path("store-v1/cache.db")
 WEIGHTS = "weights-v1"

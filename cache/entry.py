@@ -3,14 +3,15 @@
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
 from kernelyard.cache.key import ENTRIES, Key, Labels, name_prefix
 from kernelyard.cache.store import BLOBS, METADATA, DamageError, Store, seal, unseal
+from kernelyard.lazy import NamedTuple, dataclass
 
 VERSION = b"1"
 OWN, UNKNOWN = "own", ""

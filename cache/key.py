@@ -1,11 +1,13 @@
 """What an entry is looked up by."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import lru_cache
 from typing import TypeAlias
 
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
+
+from kernelyard.lazy import dataclass
 
 ENTRIES = "entry/"
 

@@ -17,7 +17,7 @@ from functools import cache
 from io import FileIO
 from pathlib import Path
 from threading import Thread
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 from xxhash import xxh3_128
@@ -25,6 +25,7 @@ from xxhash import xxh3_128
 from kernelyard.cache.atomic import drafting, opened
 from kernelyard.cache.config import DATABASE, WEIGHTS, DiskConfig
 from kernelyard.cache.log import get_logger
+from kernelyard.lazy import NamedTuple
 
 logger = get_logger("kernelyard.cache")
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from kernelyard.cache.claims import Claims
 from kernelyard.cache.config import SharedConfig
@@ -18,6 +18,7 @@ from kernelyard.cache.key import Key
 from kernelyard.cache.log import get_logger
 from kernelyard.cache.memory import MEMORY
 from kernelyard.cache.store import DamageError, Listener, Store
+from kernelyard.lazy import NamedTuple
 
 if TYPE_CHECKING:
     from kernelyard.cache.shared import SharedTier

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kernelyard.backends.base.lazy import dataclass
+from kernelyard.lazy import dataclass
 
 T = TypeVar("T")
 

@@ -15,7 +15,6 @@ from kernelyard.backends.api import (
     Unit,
 )
 from kernelyard.backends.base.errors import SetupError
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.base.process import Limits
 from kernelyard.backends.c.isa import Isa, choose
 from kernelyard.backends.c.libraries import RECIPES, RUNTIME, routine_for
@@ -25,6 +24,7 @@ from kernelyard.backends.costs import COSTS
 from kernelyard.backends.generators import source_digest
 from kernelyard.backends.loops.kernel import Binding, Kernel, combiner
 from kernelyard.backends.plan.frame import Frame
+from kernelyard.lazy import dataclass
 
 if TYPE_CHECKING:
     from kernelyard.backends.c.generator import Generator

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from enum import Flag, auto
-from typing import NamedTuple
 
 from kernelyard.backends.c.isa import Isa
 from kernelyard.backends.c.schedule import NO_AXIS, Pass, Schedule
@@ -21,6 +20,7 @@ from kernelyard.backends.loops.kernel import (
     copied_by,
     running,
 )
+from kernelyard.lazy import NamedTuple
 
 # A loop of more values than this hides the cost of masking, and a copy for the tail would only slow the compiler.
 _MOST_VALUES_COPIED = 24

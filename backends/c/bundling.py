@@ -5,10 +5,10 @@ from collections.abc import Collection
 
 from kernelyard.backends.api import Artifact, BundleTarget, Loader
 from kernelyard.backends.base.errors import SetupError
-from kernelyard.backends.base.lazy import pattern
 from kernelyard.backends.c import isa
 from kernelyard.backends.c.layout_1 import Layout1Linker
 from kernelyard.backends.c.load import NativeLinker
+from kernelyard.lazy import pattern
 
 LAYOUT = 2
 

@@ -7,9 +7,10 @@ import platform
 import struct
 from array import array
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from typing import Self
 
 from kernelyard.backends.base.errors import SetupError
+from kernelyard.lazy import NamedTuple
 
 _PAGE = 1 << 16  # the largest that either kind of processor is run with
 HEADER, SEGMENT, SYMBOL, RELOCATION = (

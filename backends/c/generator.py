@@ -3,7 +3,7 @@
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from kernelyard.backends.api import Artifact, Crashed, Exhausted, Interrupted, Labels, Library, Outcome, Rejected, Unit
 from kernelyard.backends.base.process import Limits
@@ -11,6 +11,7 @@ from kernelyard.backends.c import narrow, prebuilt, render, specialise
 from kernelyard.backends.c.isa import BASELINE, Isa
 from kernelyard.backends.c.toolchain import Toolchain, error_line
 from kernelyard.backends.loops.kernel import Binding, Kernel
+from kernelyard.lazy import dataclass
 
 _LEAST_LIBRARY_LIMIT = 120.0
 _TRIVIAL = Kernel(())

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from kernelyard.backends.base.errors import UsageError
-from kernelyard.backends.base.lazy import dataclass
+from kernelyard.lazy import dataclass
 
 
 @dataclass(frozen=True)

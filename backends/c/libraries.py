@@ -1,12 +1,12 @@
 """The fixed C that kernels need when they run. Each library is compiled, cached and loaded by itself."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import xxhash
 
 from kernelyard.backends.api import Library
 from kernelyard.backends.loops.kernel import Nest
+from kernelyard.lazy import NamedTuple
 
 RUNTIME, PRODUCTS = Library("ky_runtime"), Library("ky_products")
 STANDALONE, EMBEDDED = Library("ky_standalone"), Library("ky_embedded")

@@ -4,7 +4,7 @@ import ctypes
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from kernelyard.backends.ir.sizes import Resolved
 from kernelyard.backends.plan.devices import portions, stages
 from kernelyard.backends.plan.frame import ArrayType, Frame, LateType
 from kernelyard.backends.plan.instructions import CheckFlag, Copy, FlagError, Launch, Plan
+from kernelyard.lazy import NamedTuple
 
 MOST_THREADS = 256
 

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from xxhash import xxh3_64_hexdigest
 
@@ -14,6 +14,7 @@ from kernelyard.backends.base.files import read_if_plain
 from kernelyard.backends.c.isa import BASELINE, Isa
 from kernelyard.backends.c.libraries import RECIPES, STANDALONE
 from kernelyard.backends.c.toolchain import COMMON_FLAGS, NATIVE, Toolchain
+from kernelyard.lazy import NamedTuple
 
 FOLDER = NATIVE / "prebuilt"
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import xxhash
 
@@ -19,6 +18,7 @@ from kernelyard.backends.costs import COSTS
 from kernelyard.backends.generators import split_at_barriers, split_to_fit
 from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.loops.kernel import NO_BUFFER, Attending, Encoding, Kernel, Nest, Product, running
+from kernelyard.lazy import dataclass
 
 # Past these, compile time grows faster than the kernel, and pointers no longer fit registers or the prefetcher.
 MOST_VALUES = 1024

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from kernelyard.backends.costs import COSTS
 from kernelyard.backends.loops.kernel import SCATTERING, Nest, Store, combiner
+from kernelyard.lazy import dataclass
 
 NO_AXIS = -1
 ACCESSING = ("load", "gather", "position")

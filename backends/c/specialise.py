@@ -1,9 +1,9 @@
 """A kernel that is specialised to its sizes: they go into the variant, and from there into the code."""
 
 import json
-from typing import NamedTuple
 
 from kernelyard.backends.loops.kernel import Binding, Kernel
+from kernelyard.lazy import NamedTuple
 
 _TILE = 8192  # as in native/runtime.h
 

@@ -19,8 +19,8 @@ import xxhash
 from kernelyard.backends.api import Exhausted, Interrupted, Rejected
 from kernelyard.backends.base import process
 from kernelyard.backends.base.errors import SetupError
-from kernelyard.backends.base.lazy import dataclass, pattern
 from kernelyard.backends.base.process import Limits
+from kernelyard.lazy import dataclass, pattern
 
 NATIVE = Path(__file__).parent / "native"
 SOURCE_NAME = "kernels.c"

@@ -6,11 +6,11 @@ are, and its op lists them among its inputs.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir.graph import Control, Graph, Node, Op, Tensor
 from kernelyard.backends.ir.sizes import Size
+from kernelyard.lazy import NamedTuple, dataclass
 
 C = TypeVar("C", bound=Control)
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from kernelyard.backends.ir.graph import Control, Graph, Op, Tensor, primitives
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.ops import PRIMITIVES, Kind
 from kernelyard.backends.ir.sizes import LARGEST_READ, Dynamic, resolve
+from kernelyard.lazy import dataclass
 
 MOST_FOLDED = 2**16
 """Elements. A larger constant is made only from one that was as large."""

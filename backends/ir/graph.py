@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import field
-from typing import Any, NamedTuple
+from typing import Any
 
 from kernelyard.backends.base.errors import InputError
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir.dtypes import ITEMSIZE, numpy_dtype
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.ops import PRIMITIVES, ROLE_DTYPES, Kind
 from kernelyard.backends.ir.sizes import Dynamic, Shape, Size, resolve
+from kernelyard.lazy import NamedTuple, dataclass
 
 MAX_RANK = 16
 MAX_BYTES = 2**48

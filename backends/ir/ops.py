@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir import meanings, places, shapes
 from kernelyard.backends.ir.dtypes import BOOL, COMPLEX, FLOATS, HALVES, INTEGERS, REALS, STORABLE
 from kernelyard.backends.ir.sizes import Shape
+from kernelyard.lazy import dataclass
 
 
 class Kind(Enum):

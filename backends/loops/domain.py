@@ -1,6 +1,5 @@
 """The range that a nest counts through, and how a reduction or product in it shapes that range."""
 
-from dataclasses import dataclass
 from typing import Self
 
 from kernelyard.backends.ir.graph import Op
@@ -8,6 +7,7 @@ from kernelyard.backends.ir.ops import Kind
 from kernelyard.backends.ir.sizes import Size, product, quotient
 from kernelyard.backends.loops import index
 from kernelyard.backends.loops.index import Index
+from kernelyard.lazy import dataclass
 
 
 @dataclass(frozen=True)

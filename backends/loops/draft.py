@@ -1,7 +1,6 @@
 """A nest while it is being built, and its numbering into canonical form."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import field
 
 from kernelyard.backends.ir.dtypes import SUB_BYTE
 from kernelyard.backends.ir.graph import Op, Tensor
@@ -23,6 +22,7 @@ from kernelyard.backends.loops.kernel import (
     Store,
     Value,
 )
+from kernelyard.lazy import NamedTuple, dataclass
 
 
 class Place(NamedTuple):

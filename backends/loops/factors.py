@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import product as pairs
-from typing import NamedTuple
 
 from kernelyard.backends.ir.graph import Op, Tensor
 from kernelyard.backends.ir.ops import PLACES, Kind
@@ -13,6 +12,7 @@ from kernelyard.backends.loops import index
 from kernelyard.backends.loops.index import Index, NotFusible
 from kernelyard.backends.loops.kernel import Geometry
 from kernelyard.backends.loops.roots import behind_reshapes
+from kernelyard.lazy import NamedTuple
 
 _MOST_VIEWS = 8
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Generator
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TypeAlias
 
 from kernelyard.backends.ir.dtypes import FLOATS, HALVES, SUB_BYTE, computed_in, integer_range
@@ -20,6 +20,7 @@ from kernelyard.backends.loops.factors import factors
 from kernelyard.backends.loops.index import Axis, Index, NotFusible
 from kernelyard.backends.loops.kernel import SCATTERS
 from kernelyard.backends.loops.roots import Root, behind_reshapes
+from kernelyard.lazy import dataclass
 
 # A tensor wanted at more indices than this goes through memory, or recomputing it could grow exponentially.
 _MOST_INDICES = 8

@@ -7,10 +7,11 @@ broadcast, transpose or reduction needs it: adjacent axes are merged from the st
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from kernelyard.backends.ir.graph import Op
 from kernelyard.backends.ir.sizes import Shape, Size, dense_strides, derive, memoised, quotient
+from kernelyard.lazy import NamedTuple
 
 
 class Term(NamedTuple):

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import xxhash
 
 from kernelyard.backends.base.forks import cached_property
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.backends.ir.graph import Op, Tensor
 from kernelyard.backends.ir.ops import PRIMITIVES
 from kernelyard.backends.ir.sizes import Size, resolve
+from kernelyard.lazy import NamedTuple, dataclass
 
 NO_BUFFER = -1
 SCATTERS = {"scatter": "Add", "scatter_prod": "Mul", "scatter_max": "Maximum", "scatter_min": "Minimum"}

@@ -1,11 +1,11 @@
 """What a node's nests must write: each output, or for a concatenation or padding each region of it."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from kernelyard.backends.ir.graph import Op, Tensor
 from kernelyard.backends.ir.ops import Kind
 from kernelyard.backends.ir.sizes import Shape, Size, dense_strides, product
+from kernelyard.lazy import NamedTuple
 
 
 class Root(NamedTuple):

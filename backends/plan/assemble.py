@@ -1,7 +1,6 @@
 """Makes a plan from a graph and its lowered nodes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -26,6 +25,7 @@ from kernelyard.backends.plan.instructions import (
     renumbered,
 )
 from kernelyard.backends.plan.notes import note_for, pack
+from kernelyard.lazy import dataclass
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from kernelyard.backends.ir.sizes import Dynamic, Resolved, Shape, is_late, reso
 from kernelyard.backends.plan.arena import pack
 from kernelyard.backends.plan.instructions import CheckShapes, CheckSize, Copy, Launch, Plan
 from kernelyard.backends.plan.lifetimes import last_uses, slots_of
+from kernelyard.lazy import NamedTuple
 
 
 class ArrayType(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from kernelyard.backends.ir.graph import Graph, Op, Tensor
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.sizes import Size, resolve
 from kernelyard.backends.loops.kernel import Nest, NestBinding
+from kernelyard.lazy import NamedTuple
 
 _FLAG = Tensor("flag", "int32", ())
 

@@ -6,13 +6,14 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.ir.graph import Node, Op
 from kernelyard.backends.ir.ops import Kind
 from kernelyard.backends.ir.sizes import Dynamic, Size, Symbol, derive, product
 from kernelyard.backends.loops.kernel import NO_BUFFER, Binding, Kernel
+from kernelyard.lazy import NamedTuple
 
 _COUNTED_BY_INPUT = (Kind.REDUCTION, Kind.SCAN, Kind.SCATTER, Kind.SORT)
 _IN_BYTES = {"BlockMatMul": "uint8"}

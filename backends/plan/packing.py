@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.loops.kernel import Geometry, Product
 from kernelyard.backends.plan.assemble import Step
 from kernelyard.backends.plan.instructions import CheckShapes, Instruction, Plan
+from kernelyard.lazy import NamedTuple
 
 _LINE, _CHUNK = 64, 2**18
 

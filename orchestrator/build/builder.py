@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from kernelyard.backends.api import Artifact, Outcome, Split
 from kernelyard.backends.base.collector import collector_paused
 from kernelyard.backends.base.errors import KernelyardError, LoadError
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.cache.log import get_logger
 from kernelyard.cache.snapshots import Snapshots
+from kernelyard.lazy import dataclass
 from kernelyard.orchestrator.build.outcome_cache import OutcomeCache, open_cache
 from kernelyard.orchestrator.build.plan_cache import CachedPlan, PlanCache, PlanInfo, Planned
 from kernelyard.orchestrator.config.options import Options

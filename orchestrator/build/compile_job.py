@@ -8,15 +8,14 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from kernelyard.backends.api import Backend, Labels, Library, Outcome, Unit
 from kernelyard.backends.base.errors import SetupError
 from kernelyard.backends.base.process import Limits
 from kernelyard.backends.loops.packed import PackedKernel
+from kernelyard.lazy import NamedTuple, dataclass
 from kernelyard.orchestrator.executors import UnfitWorker
 
 # In multiples of a compiler run's fixed cost: about the most that a batch takes, and so that a kill wastes.

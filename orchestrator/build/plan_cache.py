@@ -11,7 +11,7 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
@@ -26,6 +26,7 @@ from kernelyard.backends.plan.instructions import Plan
 from kernelyard.cache.entry import Entry
 from kernelyard.cache.key import Key
 from kernelyard.cache.snapshots import Snapshots
+from kernelyard.lazy import NamedTuple
 from kernelyard.orchestrator.build.outcome_cache import OutcomeCache
 from kernelyard.orchestrator.config.options import OPTIONS, Options
 from kernelyard.orchestrator.frontends.inputs import Input, is_model, is_onnx

@@ -9,13 +9,13 @@ from pathlib import Path
 from kernelyard.backends.api import Backend, Family, Outcome
 from kernelyard.backends.base.collector import collector_paused
 from kernelyard.backends.base.errors import InputError
-from kernelyard.backends.base.lazy import resolve_name
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.plan import packing
 from kernelyard.backends.plan.assemble import Step, assemble
 from kernelyard.backends.plan.instructions import Plan
 from kernelyard.cache.entry import Entry
 from kernelyard.cache.snapshots import Snapshot, Snapshots
+from kernelyard.lazy import resolve_name
 from kernelyard.orchestrator.build.compiler import Compiler, recompile
 from kernelyard.orchestrator.build.loop import build_kernels
 from kernelyard.orchestrator.build.outcome_cache import OutcomeCache, open_cache

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from kernelyard.backends.api import Failure, Library, Split, Unit, find_family
 from kernelyard.backends.base.errors import UsageError
@@ -23,6 +23,7 @@ from kernelyard.backends.ir.graph import Graph, Node
 from kernelyard.backends.loops.packed import PackedKernel
 from kernelyard.backends.plan.assemble import Step, assemble
 from kernelyard.cache.snapshots import Snapshots
+from kernelyard.lazy import NamedTuple
 from kernelyard.orchestrator.build.outcome_cache import units_of
 from kernelyard.orchestrator.build.plan_cache import plan_entry
 from kernelyard.orchestrator.build.prepared import (

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import field
+from typing import Any
 
 from kernelyard.backends.api import Backend, Split, Unit
 from kernelyard.backends.base.process import Limits
 from kernelyard.backends.ir.control import kernel_nodes
 from kernelyard.backends.plan.assemble import Step
 from kernelyard.cache.entry import Entry
+from kernelyard.lazy import NamedTuple, dataclass
 from kernelyard.orchestrator.build.plan_cache import PlanInfo
 from kernelyard.orchestrator.config.options import Options
 from kernelyard.orchestrator.frontends.common.source import Source

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from kernelyard.backends.base.collector import collector_paused
 from kernelyard.backends.base.errors import KernelyardError, SetupError
 from kernelyard.backends.generators import source_digest
 from kernelyard.cache.snapshots import Snapshots
+from kernelyard.lazy import NamedTuple
 from kernelyard.orchestrator.build.compile_job import LONGEST_BATCH
 from kernelyard.orchestrator.build.compiler import Compiler
 from kernelyard.orchestrator.build.outcome_cache import OutcomeCache, units_of

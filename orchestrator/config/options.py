@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeAlias
 from kernelyard.backends.base.cores import usable_cores
 from kernelyard.backends.base.errors import InputError, UsageError
 from kernelyard.backends.base.files import read_text
-from kernelyard.backends.base.lazy import dataclass
 from kernelyard.cache.config import DiskConfig, SharedConfig
+from kernelyard.lazy import dataclass
 
 StrPath: TypeAlias = str | os.PathLike[str]
 

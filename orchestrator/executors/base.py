@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
-from kernelyard.backends.base.lazy import dataclass
+from kernelyard.lazy import dataclass
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from kernelyard.backends.base.files import read_if_plain
-from kernelyard.backends.base.lazy import dataclass
+from kernelyard.lazy import dataclass
 
 BUNDLE_MAGIC = b"\x89KYB\r\n\x1a\n"
 EMPTY_FOLDER = "the folder holds no description (.info), graph (.json) or model (.onnx, .pt2)"

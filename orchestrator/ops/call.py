@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import lru_cache
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from kernelyard.backends.ir.graph import Composite, Control, Op, Origin, Tensor,
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.shapes import agree
 from kernelyard.backends.ir.sizes import Dynamic, Size, product, symbol
+from kernelyard.lazy import NamedTuple, dataclass
 from kernelyard.orchestrator.ops.algebra import Algebra
 from kernelyard.orchestrator.ops.size_text import parse_size
 from kernelyard.orchestrator.ops.validation import checked

@@ -1,12 +1,13 @@
 """Writing sizes, branches and loops that depend on data. A body is a function that writes with the same writer."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.control import Branch, Choice, Loop, NameSize, ReadSizes, Require, with_bodies
 from kernelyard.backends.ir.graph import Graph, Op, Tensor, apply, fused_nodes
 from kernelyard.backends.ir.sizes import Size, late_names
+from kernelyard.lazy import NamedTuple
 from kernelyard.orchestrator.ops.algebra import minus
 from kernelyard.orchestrator.ops.expression import Value, Writer
 from kernelyard.orchestrator.ops.hoisting import hoist_projections

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.sizes import Size, dense_strides, may_equal, product
+from kernelyard.lazy import NamedTuple
 from kernelyard.orchestrator.ops.algebra import ceil_div, floor_div, minus
 from kernelyard.orchestrator.ops.expanders import composite
 from kernelyard.orchestrator.ops.expression import Value, Writer

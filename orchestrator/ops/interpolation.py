@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.sizes import Size, dense_strides, may_equal, product
+from kernelyard.lazy import NamedTuple
 from kernelyard.orchestrator.ops.algebra import floor_div
 from kernelyard.orchestrator.ops.expanders import expander
 from kernelyard.orchestrator.ops.expression import Value, Writer

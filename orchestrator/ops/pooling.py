@@ -4,14 +4,14 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.dtypes import REALS
 from kernelyard.backends.ir.meanings import identity
 from kernelyard.backends.ir.sizes import Dynamic, Shape, Size, dense_strides, product
+from kernelyard.lazy import NamedTuple, dataclass
 from kernelyard.orchestrator.ops.algebra import ceil_div, floor_div, minus
 from kernelyard.orchestrator.ops.expanders import expander
 from kernelyard.orchestrator.ops.expression import Value, Writer

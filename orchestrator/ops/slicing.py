@@ -1,9 +1,10 @@
 """Cutting, flipping, padding and tiling, by amounts that may be dynamic."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from kernelyard.backends.ir.sizes import Dynamic, Size, dense_strides
+from kernelyard.lazy import NamedTuple
 from kernelyard.orchestrator.ops.expression import Value, Writer
 
 

@@ -1,10 +1,10 @@
 """The table of the library's ops, and of those that users add."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.graph import Tensor
+from kernelyard.lazy import NamedTuple
 from kernelyard.orchestrator.ops.call import Call
 
 ELEMENTWISE, STRUCTURED, PRODUCT = 0, 1, 2

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from kernelyard.backends.ir.graph import Op, Tensor
 from kernelyard.backends.ir.ops import Kind
 from kernelyard.backends.ir.sizes import broadcast_sources, product
 from kernelyard.backends.loops.roots import behind_reshapes
+from kernelyard.lazy import NamedTuple
 from kernelyard.orchestrator.ops.expression import Value, Writer
 
 _FLOATS = HALVES | {"float32"}

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import field, replace
 
 from kernelyard.backends.costs import Machine
 from kernelyard.backends.ir.graph import Graph, Node, Op, Tensor
+from kernelyard.lazy import NamedTuple, dataclass
 from kernelyard.orchestrator.passes.epilogues import Chain, find_chains
 from kernelyard.orchestrator.passes.parts import Indivisible, Part, PartWriter, by_channels, by_rows
 from kernelyard.orchestrator.passes.split import Placed, placed_nodes

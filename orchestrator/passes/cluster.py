@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from kernelyard.backends.base.errors import UsageError
 from kernelyard.backends.ir.graph import Graph, Node, Op, Origin, Tensor
+from kernelyard.lazy import dataclass
 from kernelyard.orchestrator.ops.table import OPS, PRODUCT
 from kernelyard.orchestrator.passes.split import Placed, placed_nodes
 

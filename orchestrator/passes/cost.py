@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable
 from itertools import chain, compress, count
-from typing import NamedTuple
 
 from kernelyard.backends.costs import COSTS, Demand, Machine
 from kernelyard.backends.ir.dtypes import ITEMSIZE
@@ -13,6 +12,7 @@ from kernelyard.backends.ir.ops import PRIMITIVES
 from kernelyard.backends.ir.sizes import Size, memoised, resolve
 from kernelyard.backends.loops.kernel import NO_BUFFER, Binding, Kernel, Nest, NestBinding, combiner
 from kernelyard.backends.loops.lower import lower
+from kernelyard.lazy import NamedTuple
 
 TYPICAL_DIMENSION = 128
 """What a dynamic dimension is taken to be."""

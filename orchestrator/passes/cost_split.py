@@ -6,11 +6,12 @@ size, and each op brings a bounded number of trials, so the time is linear in th
 """
 
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from kernelyard.backends.costs import Machine
 from kernelyard.backends.ir.graph import Graph, Node, Op, Tensor, apply
 from kernelyard.backends.ir.ops import Kind
+from kernelyard.lazy import dataclass
 from kernelyard.orchestrator.passes.cost import Estimate, Estimates
 from kernelyard.orchestrator.passes.epilogues import find_chains, find_requantisations
 from kernelyard.orchestrator.passes.grouping import Atom, Group, Grouping, in_order

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
-from typing import NamedTuple
 
 from kernelyard.backends.ir.graph import Node, Op, Tensor
+from kernelyard.lazy import NamedTuple, dataclass
 from kernelyard.orchestrator.passes.cost import Estimate
 
 _PLACE = attrgetter("place")

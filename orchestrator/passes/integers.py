@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from kernelyard.backends.ir.graph import Composite, Graph, Op, Tensor, fused_nod
 from kernelyard.backends.ir.meanings import Array, unpacked
 from kernelyard.backends.ir.ops import Kind
 from kernelyard.backends.ir.sizes import product
+from kernelyard.lazy import NamedTuple
 from kernelyard.orchestrator.ops.call import Call, axis_of
 from kernelyard.orchestrator.ops.expression import Value, Writer
 from kernelyard.orchestrator.ops.integers import INTEGER_PRODUCTS

@@ -2,12 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 from kernelyard.backends.ir.graph import Op, Tensor, apply
 from kernelyard.backends.ir.sizes import Size, dense_strides
 from kernelyard.backends.plan.devices import portions
+from kernelyard.lazy import NamedTuple, dataclass
 from kernelyard.orchestrator.passes.epilogues import Chain, Link
 
 ROWS, CHANNELS = 1, 3

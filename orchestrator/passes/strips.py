@@ -1,12 +1,12 @@
 """Decides whether one device should run a chain strip by strip, so that its intermediates stay in cache."""
 
 import math
-from dataclasses import dataclass
 from itertools import pairwise
 
 from kernelyard.backends.costs import Demand, Machine
 from kernelyard.backends.ir.dtypes import ITEMSIZE
 from kernelyard.backends.ir.graph import Tensor
+from kernelyard.lazy import dataclass
 from kernelyard.orchestrator.passes.epilogues import Chain
 from kernelyard.orchestrator.passes.parts import ROWS, Indivisible, Part, by_rows, static
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.randomness import KEY
 from kernelyard.backends.plan.frame import frame_for
 from kernelyard.backends.plan.instructions import FlagError, Plan
+from kernelyard.lazy import NamedTuple
 from kernelyard.orchestrator.runtime.seeds import RandomKeys
 from kernelyard.orchestrator.runtime.signature import TensorInfo, input_infos, output_infos
 

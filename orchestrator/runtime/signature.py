@@ -1,11 +1,11 @@
 """What a program takes and returns, in plain values."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from kernelyard.backends.ir.graph import Tensor
 from kernelyard.backends.ir.randomness import stated_inputs
 from kernelyard.backends.ir.sizes import Size, is_late
+from kernelyard.lazy import NamedTuple
 
 
 class TensorInfo(NamedTuple):

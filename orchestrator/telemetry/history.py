@@ -4,11 +4,12 @@ import json
 import time
 import zlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from xxhash import xxh3_128_hexdigest
 
 from kernelyard.cache.store import METADATA, Metadata
+from kernelyard.lazy import NamedTuple
 from kernelyard.orchestrator.telemetry.counters import read_counters, write_counters
 
 BUILDS, ROSTERS, PROFILES = f"{METADATA}build/", f"{METADATA}roster/", f"{METADATA}profile/"

@@ -1,9 +1,9 @@
 """What a build came to, as plain data."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypedDict
+from typing import TypedDict
 
-from kernelyard.backends.base.lazy import dataclass
+from kernelyard.lazy import NamedTuple, dataclass
 
 
 class FileError(TypedDict):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from kernelyard.lazy import NamedTuple
 
 if TYPE_CHECKING:
     from kernelyard.backends.api import Outcome, Unit

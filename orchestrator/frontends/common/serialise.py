@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from kernelyard.backends.ir.graph import Graph, Op, Tensor
 from kernelyard.backends.ir.ops import PREFIXED, Kind
 from kernelyard.backends.ir.sizes import Dynamic
+from kernelyard.lazy import NamedTuple
 
 
 class SerialisedOp(NamedTuple):

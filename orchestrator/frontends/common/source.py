@@ -1,12 +1,13 @@
 """What a front end makes of one input."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import TypeAlias
 
 from kernelyard.backends.ir.graph import Graph
 from kernelyard.backends.ir.meanings import Array
+from kernelyard.lazy import dataclass
 
 Form: TypeAlias = "int | tuple[Form, ...]"
 """How results are nested. A number is a place among the graph's outputs."""

@@ -2,13 +2,14 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from typing import Any
 
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.dtypes import SUB_BYTE, computed_in
 from kernelyard.backends.ir.sizes import is_late
+from kernelyard.lazy import dataclass
 from kernelyard.orchestrator.frontends.onnx.order import ordered
 from kernelyard.orchestrator.frontends.onnx.package import (
     AttributeProto,

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from kernelyard.backends.base.errors import InputError
+from kernelyard.lazy import NamedTuple
 from kernelyard.orchestrator.frontends.onnx.package import (
     AttributeProto,
     FunctionProto,

@@ -1,12 +1,12 @@
 """Parses a model file without reading its weights, by walking protobuf's wire format."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped, unused-ignore]
 
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.meanings import Array
+from kernelyard.lazy import NamedTuple
 from kernelyard.orchestrator.frontends.onnx.package import ModelProto, StringStringEntryProto, TensorProto
 
 OWN_FILE = ""

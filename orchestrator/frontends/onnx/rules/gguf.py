@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from kernelyard.backends.base.errors import InputError
+from kernelyard.lazy import NamedTuple
 from kernelyard.orchestrator.frontends.onnx.rules.table import rule
 from kernelyard.orchestrator.frontends.onnx.tracing.dtypes import dtype_of
 from kernelyard.orchestrator.frontends.onnx.tracing.writer import ModelWriter

@@ -5,10 +5,9 @@ A coordinate is one quotient of whole numbers. Where it decides which element is
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.dtypes import FLOATS, INTEGERS, ITEMSIZE
 from kernelyard.backends.ir.graph import MAX_RANK
 from kernelyard.backends.ir.sizes import Size, product, quotient
+from kernelyard.lazy import NamedTuple, dataclass
 from kernelyard.orchestrator.frontends.onnx.rules.table import rule
 from kernelyard.orchestrator.frontends.onnx.tracing.propagation import Ratio
 from kernelyard.orchestrator.frontends.onnx.tracing.writer import Listed, ModelWriter

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from inspect import Parameter, signature
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from kernelyard.backends.base.errors import InputError
+from kernelyard.lazy import NamedTuple
 
 F = TypeVar("F", bound=Callable[..., Any])
 

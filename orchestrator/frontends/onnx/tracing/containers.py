@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.sizes import Size, is_late, product
+from kernelyard.lazy import NamedTuple, dataclass
 from kernelyard.orchestrator.frontends.onnx.tracing.writer import ModelWriter
 from kernelyard.orchestrator.ops.expression import Value
 

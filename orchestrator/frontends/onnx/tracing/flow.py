@@ -1,11 +1,12 @@
 """Branches and loops over whatever a model's names can stand for."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.graph import Op
 from kernelyard.backends.ir.sizes import Size
+from kernelyard.lazy import NamedTuple
 from kernelyard.orchestrator.frontends.onnx.tracing.containers import (
     Form,
     Held,

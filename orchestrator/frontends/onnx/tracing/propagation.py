@@ -5,7 +5,7 @@ are still recorded, and are dropped later unless data needs them. No op's rule n
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from kernelyard.backends.ir.graph import Op, Tensor, apply
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.ops import PRIMITIVES, Kind
 from kernelyard.backends.ir.sizes import Dynamic, Shape, Size
+from kernelyard.lazy import dataclass
 from kernelyard.orchestrator.ops.algebra import Algebra, ceil_div, floor_div, minus
 from kernelyard.orchestrator.ops.call import Call, from_array
 

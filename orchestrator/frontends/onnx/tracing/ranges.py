@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from functools import reduce
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.dtypes import INTEGERS
 from kernelyard.backends.ir.graph import Op, Tensor
 from kernelyard.backends.ir.sizes import Size
+from kernelyard.lazy import NamedTuple
 from kernelyard.orchestrator.ops.algebra import Algebra, floor_div, minus
 
 _DEEPEST, _ABOVE_ANY_SIZE = 32, 2**49

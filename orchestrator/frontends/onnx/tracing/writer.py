@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from kernelyard.backends.ir.graph import Op, Origin, Tensor
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.randomness import KEY
 from kernelyard.backends.ir.sizes import Dynamic, Size, is_late
+from kernelyard.lazy import NamedTuple
 from kernelyard.orchestrator.frontends.onnx.package import ValueInfoProto
 from kernelyard.orchestrator.frontends.onnx.tracing.guards import GuardWriter
 from kernelyard.orchestrator.frontends.onnx.tracing.propagation import PropagatingCall

@@ -1,18 +1,22 @@
 """Definitions that cost next to nothing until they are used. Most of a warm start is the time to import our modules.
 
-The standard `dataclass` compiles six methods for each class as it is defined, and `re.compile` is as slow.
+The standard `dataclass` compiles six methods for each class as it is defined, and `NamedTuple` one and every
+annotation. `re.compile` is as slow.
 """
 
 import dataclasses
 import re
+from collections import namedtuple
 from collections.abc import Callable
 from dataclasses import MISSING, FrozenInstanceError, fields
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-__all__ = ["dataclass", "pattern", "resolve_name"]
+__all__ = ["NamedTuple", "dataclass", "pattern", "resolve_name"]
+
+_MOST_FIELDS = 24
 
 
 def _dataclass(cls: Any = None, /, *, frozen: bool = False, eq: bool = True, **layout: bool) -> Any:
@@ -96,6 +100,77 @@ def _set_slots(self: object, state: tuple[None, dict[str, object]]) -> None:
         object.__setattr__(self, name, value)
 
 
+class _NamedTupleType(type):
+    def __new__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> Any:
+        if not bases:
+            return super().__new__(cls, name, bases, namespace)
+        made = type(name, (_Tuple,), {**namespace, "__slots__": ()})
+        names = tuple(made.__annotations__)
+        members: dict[str, object] = {it: _getters()[place] for place, it in enumerate(names)}
+        defaults = {it: namespace[it] for it in names if it in namespace}
+        members |= {"_fields": names, "__match_args__": names, "_field_defaults": defaults}
+        for member in members.items():
+            setattr(made, *member)
+        return made
+
+
+class _NamedTuple(metaclass=_NamedTupleType):
+    """The standard one, but that its constructor is compiled when it is first used."""
+
+
+@cache
+def _getters() -> list[object]:
+    """By place. They read any tuple, and Python has no other way to make one as quick."""
+    names = [f"field{place}" for place in range(_MOST_FIELDS)]
+    return list(attrgetter(*names)(namedtuple("template", names)))
+
+
+class _New:
+    """Puts the real `__new__` in its place."""
+
+    def __get__(self, instance: object, owner: Any) -> Any:
+        cls = next(it for it in owner.__mro__ if "_fields" in vars(it))
+        names, defaults = cls._fields, cls._field_defaults
+        parameters = [f"{it}=_defaults[{it!r}]" if it in defaults else it for it in names]
+        scope: dict[str, Any] = {"_new": tuple.__new__, "_defaults": defaults}
+        exec(
+            f"def __new__(_cls, {', '.join(parameters)}): return _new(_cls, ({''.join(f'{it}, ' for it in names)}))",
+            scope,
+        )
+        new = scope["__new__"]
+        new.__qualname__, new.__annotations__ = f"{cls.__qualname__}.__new__", cls.__annotations__
+        cls.__new__ = staticmethod(new)
+        return new
+
+
+class _Tuple(tuple[Any, ...]):
+    __slots__ = ()
+    __new__: Any = _New()
+    _fields: ClassVar[tuple[str, ...]]
+
+    @classmethod
+    def _make(cls, values: Any) -> Any:
+        made = tuple.__new__(cls, values)
+        if len(made) != len(cls._fields):
+            raise TypeError(f"{cls.__name__} takes {len(cls._fields)} values, not {len(made)}")
+        return made
+
+    def _replace(self, /, **changes: Any) -> Any:
+        made = tuple.__new__(type(self), map(changes.pop, self._fields, self))
+        if changes:
+            raise ValueError(f"{type(self).__name__} has no field {min(changes)!r}")
+        return made
+
+    def _asdict(self) -> dict[str, Any]:
+        return dict(zip(self._fields, self, strict=True))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map('{}={!r}'.format, self._fields, self))})"
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return tuple(self)
+
+
 class _Pattern:
     """A regular expression that is compiled at its first use."""
 
@@ -115,5 +190,6 @@ def resolve_name(reference: str) -> Any:
 if TYPE_CHECKING:
     from dataclasses import dataclass
     from re import compile as pattern
+    from typing import NamedTuple
 else:
-    dataclass, pattern = _dataclass, _Pattern
+    NamedTuple, dataclass, pattern = _NamedTuple, _dataclass, _Pattern

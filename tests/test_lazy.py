@@ -9,7 +9,7 @@ from dataclasses import FrozenInstanceError, asdict, field, replace
 
 import pytest
 
-from kernelyard.backends.base import lazy
+from kernelyard import lazy
 from kernelyard.backends.ir.graph import Tensor
 
 
