@@ -5,12 +5,16 @@ import dataclasses
 import inspect
 import pickle
 import re
+import subprocess
+import sys
+import typing
 from dataclasses import FrozenInstanceError, asdict, field, replace
 
 import pytest
 
 from kernelyard import lazy
 from kernelyard.backends.ir.graph import Tensor
+from kernelyard.backends.plan.frame import ArrayType
 
 
 def classes(dataclass):
@@ -69,6 +73,44 @@ def test_a_frozen_class_with_slots_is_copied_and_pickled():
     it = Tensor("x", "int8", (2, 3))
     for other in (copy.copy(it), copy.deepcopy(it), pickle.loads(pickle.dumps(it))):
         assert (other.name, other.size) == ("x", 6) and other != it
+
+
+@pytest.mark.parametrize("base", [typing.NamedTuple, lazy.NamedTuple])
+def test_a_lazy_named_tuple_is_like_a_standard_one(base):
+    class Span(base):
+        """Some places."""
+
+        start: int
+        count: int = 1
+
+        @property
+        def end(self):
+            return self.start + self.count
+
+    class Marked(Span):
+        pass
+
+    assert (type(Marked(2)), Marked(2).end, Span(count=4, start=1).end) == (Marked, 3, 5)
+    assert (Span._fields, Span._field_defaults, Span.__doc__) == (("start", "count"), {"count": 1}, "Some places.")
+    assert str(inspect.signature(Span)) == "(start: int, count: int = 1)"
+    assert repr(Span(1)._replace(count="a")) == "Span(start=1, count='a')"
+    assert Span._make([1, 2])._asdict() == {"start": 1, "count": 2}
+    assert {Span(1), (1, 1), copy.deepcopy(Span(1))} == {(1, 1)}
+    match Span(5, 6):
+        case Span(start, count):
+            assert (start, count) == (5, 6)
+    for wrong in (Span, lambda: Span(1, 2, 3), lambda: Span._make([1]), lambda: Span(1)._replace(end=2)):
+        with pytest.raises((TypeError, ValueError)):
+            wrong()
+    for name in ("start", "other"):
+        with pytest.raises(AttributeError):
+            setattr(Span(1), name, 2)
+
+
+def test_a_named_tuple_is_unpickled_by_a_process_that_has_made_none():
+    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer))"
+    shown = subprocess.check_output([sys.executable, "-c", code], input=pickle.dumps(ArrayType("int8", (2,))))
+    assert shown == b"ArrayType(dtype='int8', shape=(2,))\n"
 
 
 def test_a_pattern_is_compiled_with_its_flags():

@@ -4,7 +4,6 @@ import os
 import pickle
 import threading
 import traceback
-from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
@@ -47,6 +46,8 @@ def _pickled(error: Exception) -> bytes:
 
 def serve(descriptor: int) -> None:
     """Performs what comes down a pipe. The process ends as soon as that closes, even in the middle of a task."""
+    from multiprocessing.connection import Connection  # the driver imports this module, and seldom starts a worker
+
     pipe, payloads = Connection(descriptor), SimpleQueue[bytes]()
 
     def work() -> None:

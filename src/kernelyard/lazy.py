@@ -133,10 +133,8 @@ class _New:
         names, defaults = cls._fields, cls._field_defaults
         parameters = [f"{it}=_defaults[{it!r}]" if it in defaults else it for it in names]
         scope: dict[str, Any] = {"_new": tuple.__new__, "_defaults": defaults}
-        exec(
-            f"def __new__(_cls, {', '.join(parameters)}): return _new(_cls, ({''.join(f'{it}, ' for it in names)}))",
-            scope,
-        )
+        values = ", ".join([*names, ""])
+        exec(f"def __new__(_cls, {', '.join(parameters)}): return _new(_cls, ({values}))", scope)
         new = scope["__new__"]
         new.__qualname__, new.__annotations__ = f"{cls.__qualname__}.__new__", cls.__annotations__
         cls.__new__ = staticmethod(new)
