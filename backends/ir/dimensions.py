@@ -6,7 +6,7 @@ from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.control import has_control
 from kernelyard.backends.ir.graph import Control, Graph, Op, Tensor, check_limits, primitives
 from kernelyard.backends.ir.ops import PRIMITIVES
-from kernelyard.backends.ir.sizes import Dynamic, is_late, resolve
+from kernelyard.backends.ir.sizes import Dynamic, Resolved, is_late, resolve
 
 
 def shape_at(tensor: Tensor, dimensions: dict[str, int]) -> tuple[int, ...]:
@@ -31,8 +31,9 @@ def bind_dimensions(graph: Graph, shapes: Sequence[tuple[int, ...]]) -> dict[str
             where = f" with {', '.join(known)}" if known and len(shape) == len(tensor.shape) else ""
             raise InputError(f"input {tensor.name!r} has shape {list(shape)}, not {list(tensor.shape)}{where}")
     if dimensions:
+        sizes = Resolved(dimensions)
         for op in early_ops(graph) if has_control(graph) else primitives(graph.ops):
-            check_op(op, dimensions)
+            check_op(op, sizes)
     return dimensions
 
 
@@ -45,10 +46,11 @@ def early_ops(graph: Graph) -> list[Op]:
     return [op for op in primitives(graph.ops) if not isinstance(op, Control) and not has_late_sizes(op)]
 
 
-def check_op(op: Op, dimensions: dict[str, int]) -> None:
+def check_op(op: Op, sizes: Resolved) -> None:
     """Refuse sizes that a primitive does not accept."""
     try:
-        operands = [shape_at(tensor, dimensions) for tensor in op.inputs]
-        check_limits(op.output.dtype, PRIMITIVES[op.name].shape(*operands, **op.attributes_at(dimensions)))
+        operands = [sizes.each(tensor.shape) for tensor in op.inputs]
+        attributes = {name: sizes.within(value) for name, value in op.attributes.items()}
+        check_limits(op.output.dtype, PRIMITIVES[op.name].shape(*operands, **attributes))
     except InputError as error:
         raise InputError(f"the arguments do not fit {op.name} {op.output.name!r}: {error}") from None

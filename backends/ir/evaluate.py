@@ -13,7 +13,7 @@ from kernelyard.backends.ir.dtypes import FLOATS, name_of, numpy_dtype
 from kernelyard.backends.ir.graph import Control, Graph, Op, Tensor, primitives
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.ops import PRIMITIVES, Kind
-from kernelyard.backends.ir.sizes import LARGEST_READ, Dynamic, resolve
+from kernelyard.backends.ir.sizes import LARGEST_READ, Dynamic, Resolved, resolve
 from kernelyard.lazy import dataclass
 
 MOST_FOLDED = 2**16
@@ -100,7 +100,7 @@ class _Evaluator:
                 values.update(zip(op.results, self._control(op, {x: take(x) for x in op.inputs}), strict=True))
                 continue
             if self.checking:
-                check_op(op, self.dimensions)
+                check_op(op, Resolved(self.dimensions))
                 if self.most is not None and resolve(op.output.size, self.dimensions) > self.most:
                     raise TooMuchWorkError
             value = compute(op, [take(tensor) for tensor in op.inputs], self.dimensions)

@@ -11,7 +11,7 @@ from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir.dtypes import ITEMSIZE, numpy_dtype
 from kernelyard.backends.ir.meanings import Array
 from kernelyard.backends.ir.ops import PRIMITIVES, ROLE_DTYPES, Kind
-from kernelyard.backends.ir.sizes import Dynamic, Shape, Size, resolve
+from kernelyard.backends.ir.sizes import Resolved, Shape, Size
 from kernelyard.lazy import NamedTuple, dataclass
 
 MAX_RANK = 16
@@ -86,12 +86,7 @@ class Op:
 
     def attributes_at(self, dimensions: Mapping[str, int]) -> Mapping[str, Any]:
         """The attributes, with dynamic sizes resolved."""
-
-        def resolved(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(resolved, value))
-            return resolve(value, dimensions) if isinstance(value, Dynamic) else value
-
+        resolved = Resolved(dimensions).within
         return {name: resolved(value) for name, value in self.attributes.items()} if dimensions else self.attributes
 
 

@@ -226,11 +226,28 @@ class Resolved(dict[Size, int]):
         self._dimensions = dimensions
 
     def __missing__(self, size: Size) -> int:
-        value = self[size] = resolve(size, self._dimensions)
+        if isinstance(size, int):
+            value = size
+        else:
+            value = size.coefficient
+            for it in size.symbols:
+                value *= self._symbol(it)
+        self[size] = value
         return value
+
+    def _symbol(self, it: Symbol) -> int:
+        if not it.function:
+            return self._dimensions[it.spelling]
+        return reduce(FUNCTIONS[it.function], map(self.__getitem__, it.arguments))
 
     def each(self, sizes: Iterable[Size]) -> tuple[int, ...]:
         return tuple(map(self.__getitem__, sizes))
+
+    def within(self, value: Any) -> Any:
+        """An attribute, with each dynamic size in its nested tuples resolved."""
+        if isinstance(value, tuple):
+            return tuple([item if type(item) is int else self.within(item) for item in value])
+        return self[value] if isinstance(value, Dynamic) else value
 
 
 def may_equal(a: Size, b: Size) -> bool:

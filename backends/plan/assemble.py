@@ -6,13 +6,11 @@ from typing import Any
 
 from kernelyard.backends.ir.control import has_control
 from kernelyard.backends.ir.dimensions import dimension_names, early_ops
-from kernelyard.backends.ir.dtypes import ITEMSIZE
-from kernelyard.backends.ir.graph import Graph, Node, Op, Tensor
-from kernelyard.backends.ir.ops import PRIMITIVES
+from kernelyard.backends.ir.graph import Graph, Node, Tensor
 from kernelyard.backends.ir.sizes import Size
 from kernelyard.backends.loops.kernel import Binding, Kernel
+from kernelyard.backends.plan.checks import ops_to_check
 from kernelyard.backends.plan.control import ControlWriter
-from kernelyard.backends.plan.frame import varies
 from kernelyard.backends.plan.instructions import (
     CheckFlag,
     CheckShapes,
@@ -61,7 +59,7 @@ def assemble(graph: Graph, steps: Sequence[Step], flat: bool) -> Plan:
     temporaries = [tensor for tensor in last_use if tensor not in slots]
     slots |= {tensor: slot for slot, tensor in enumerate(temporaries, len(named))}
     instructions: list[Instruction] = [
-        *map(CheckShapes, _demanding(graph.ops) if dimension_names(graph) else ()),
+        *map(CheckShapes, ops_to_check(graph.ops) if dimension_names(graph) else ()),
         *(CheckSize(size, message) for size, message in guards.limits),
         *(_launch(step, slots, flat, note) for note, step in enumerate(steps)),
         *(Copy(slots[old], slots[new], nbytes(new)) for old, new in copied.items()),
@@ -72,7 +70,7 @@ def assemble(graph: Graph, steps: Sequence[Step], flat: bool) -> Plan:
 
 def _with_control(graph: Graph, steps: Sequence[Step], flat: bool) -> Plan:
     guards, early = graph.guards, early_ops(graph)
-    checks: list[Instruction] = [*map(CheckShapes, _demanding(early)), *(CheckSize(*it) for it in guards.limits)]
+    checks: list[Instruction] = [*map(CheckShapes, ops_to_check(early)), *(CheckSize(*it) for it in guards.limits)]
     named = (*graph.inputs, *graph.outputs, *guards.flags)
     pieces = [(it.node, it.binding.buffers, partial(_launch, it, flat=flat, note=n)) for n, it in enumerate(steps)]
     writer = ControlWriter(checks, named, pieces)
@@ -121,13 +119,3 @@ def _flattened(parts: tuple[Any, ...]) -> Iterator[Size]:
             yield from _flattened(part)
         elif part is not None:
             yield part
-
-
-def _demanding(ops: Sequence[Op]) -> list[Op]:
-    """One op for each different demand on the dynamic sizes. A model's layers repeat, so few are left."""
-    first: dict[object, Op] = {}
-    for op in ops:
-        given = (tuple([x.shape for x in op.inputs]), tuple(op.attributes.items()))
-        if varies(given):
-            first.setdefault((PRIMITIVES[op.name].shape, ITEMSIZE[op.output.dtype], given), op)
-    return list(first.values())

@@ -10,7 +10,7 @@ from kernelyard.backends.ir.dimensions import bind_dimensions, check_op
 from kernelyard.backends.ir.dtypes import ITEMSIZE, numpy_dtype
 from kernelyard.backends.ir.graph import Graph, Tensor
 from kernelyard.backends.ir.meanings import Array
-from kernelyard.backends.ir.sizes import Dynamic, Resolved, Shape, is_late, resolve
+from kernelyard.backends.ir.sizes import Dynamic, Resolved, Shape, is_late
 from kernelyard.backends.plan.arena import pack
 from kernelyard.backends.plan.instructions import CheckShapes, CheckSize, Copy, Launch, Plan
 from kernelyard.backends.plan.lifetimes import last_uses, slots_of
@@ -66,11 +66,12 @@ def checked_dimensions(plan: Plan, shapes: Sequence[tuple[int, ...]]) -> dict[st
     fixed = {x: x.value.shape for x in plan.constants if x.value is not None and x.value.ndim and varies(x.shape)}
     dimensions = bind_dimensions(Graph((*fixed, *plan.inputs), (), (), {}), [*fixed.values(), *shapes])
     # These come first, since they speak in the model's own terms.
+    sizes = Resolved(dimensions)
     for size, message in plan.only(CheckSize):
-        if resolve(size, dimensions) > 0:
+        if sizes[size] > 0:
             raise InputError(message)
     for check in plan.only(CheckShapes) if dimensions else ():
-        check_op(check.op, dimensions)
+        check_op(check.op, sizes)
     return dimensions
 
 
@@ -119,7 +120,8 @@ def _packed(plan: Plan, resolved: Resolved) -> tuple[tuple[int, ...], int]:
 def packed_with_control(plan: Plan, dimensions: Mapping[str, int]) -> tuple[tuple[int, ...], int]:
     """The temporaries' offsets, and the arena's size, for launches that run one at a time."""
     temporaries = dict(enumerate(plan.temporaries, plan.first_temporary))
-    sizes = {slot: resolve(size, dimensions) for slot, size in temporaries.items() if not is_late(size)}
+    resolved = Resolved(dimensions)
+    sizes = {slot: resolved[size] for slot, size in temporaries.items() if not is_late(size)}
     last_use, used = last_uses(plan.instructions), [dict.fromkeys(slots_of(it)) for it in plan.instructions]
     for slot, place in last_use.items():
         used[place][slot] = None

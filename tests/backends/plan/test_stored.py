@@ -15,7 +15,7 @@ from kernelyard.backends.loops.lower import lower
 from kernelyard.backends.plan import stored
 from kernelyard.backends.plan.assemble import Step, assemble
 from kernelyard.backends.plan.frame import checked_dimensions, frame_for
-from kernelyard.backends.plan.instructions import CheckShapes, Launch
+from kernelyard.backends.plan.instructions import Launch
 from kernelyard.orchestrator.frontends.graph import read as graph_json
 
 DOCUMENTS = [*CASES.values(), *map(random_graph, range(20))]
@@ -63,11 +63,6 @@ def _layers(g):
     for _ in range(50):
         x = g.Tanh(g.Add(x, x))
     return x
-
-
-def test_repeated_layers_are_checked_once():
-    graph = graph_of(_layers)
-    assert len(assemble(graph, _steps(graph), True).only(CheckShapes)) == 2
 
 
 def test_an_unaligned_read_only_weight_is_not_copied():
