@@ -1,18 +1,21 @@
 """Runs a command under limits, so that neither it nor its children outlive their caller."""
 
+from __future__ import annotations
+
 import os
-import select
-import signal
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from kernelyard.lazy import dataclass
+
+# A warm build needs only `Limits`, so what starts a process is imported late.
+if TYPE_CHECKING:
+    import subprocess
 
 T = TypeVar("T")
 
@@ -120,6 +123,9 @@ _scope: ContextVar[Scope] = ContextVar("scope")
 
 def run(command: Sequence[str], limits: Limits, cwd: Path | None = None) -> Finished:
     """Runs a command to its end or its limits. As in a shell, status 127 or 126 means it could not be started."""
+    import signal
+    import subprocess
+
     mark = _LEAST_MARK + 1024 * (int.from_bytes(os.urandom(7)) >> 6)  # `secrets` is slow to import
     environment = os.environ | {"LC_ALL": "C", _MARK_VARIABLE: str(mark)}
     environment |= {"TMPDIR": str(cwd.absolute())} if cwd else {}
@@ -151,6 +157,8 @@ def run(command: Sequence[str], limits: Limits, cwd: Path | None = None) -> Fini
 
 def _shell(script: str, arguments: Iterable[object], **options: Any) -> subprocess.Popen[bytes]:
     """Starts a script: by default in a group of its own, with no input or output."""
+    import subprocess
+
     options = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL) | {"process_group": 0} | options
     with _spawning:
         return subprocess.Popen(["/bin/sh", "-c", script, "sh", *map(str, arguments)], **options)
@@ -159,6 +167,8 @@ def _shell(script: str, arguments: Iterable[object], **options: Any) -> subproce
 @contextmanager
 def _guard(mark: int) -> Iterator[subprocess.Popen[bytes]]:
     """The leader of a new process group, which is killed when the block ends or this process dies."""
+    import subprocess
+
     with _spawning:
         # Unbuffered, since a buffer has a lock that a fork could find taken.
         _guards.add(guard := _shell(_GUARD, [mark], stdin=subprocess.PIPE, bufsize=0))
@@ -171,6 +181,8 @@ def _guard(mark: int) -> Iterator[subprocess.Popen[bytes]]:
 
 def _watch(child: subprocess.Popen[bytes], seconds: float) -> tuple[bytearray, bool]:
     """What a child writes until it exits or its time is up, and whether the time was up."""
+    import select
+
     assert child.stdout
     deadline = time.monotonic() + seconds
     output = bytearray()
@@ -195,7 +207,7 @@ def _watch(child: subprocess.Popen[bytes], seconds: float) -> tuple[bytearray, b
 @contextmanager
 def _exit_notice(child: subprocess.Popen[bytes]) -> Iterator[int]:
     """A descriptor that becomes ready when a child exits: a pidfd, but for older kernels too."""
-    import socket  # a warm build starts no process
+    import socket
 
     notice, sender = socket.socketpair()
 

@@ -100,9 +100,10 @@ class CBackend:
         if isinstance(unit, Library):
             return RECIPES[unit].seconds
         values = [value for nest in unit.nests for value in nest.values]
-        plain = 0.001 * len(unit.nests) + sum(0.0002 + 0.00015 * min(COSTS.get(it.op, 0), 60) for it in values)
+        plain = 0.002 + sum(0.0001 + 0.0002 * min(COSTS.get(it.op, 0), 60) for it in values)
+        plain += 0.0003 * sum(len(nest.accesses) for nest in unit.nests)
         # A reduction takes two functions, and a vector of 64-bit elements goes through memory.
-        return plain + sum(0.008 * bool(combiner(it.op)) + 0.001 * it.dtype.endswith("64") for it in values)
+        return plain + sum(0.004 * bool(combiner(it.op)) + 0.0006 * it.dtype.endswith("64") for it in values)
 
     def load(self, artifacts: Mapping[str, Artifact], threads: int) -> Linker:
         missing = self.isa.missing()

@@ -1,6 +1,7 @@
 """The job that compiles a batch, the same in a local pool and on Ray, and how misses are cut into batches."""
 
 import heapq
+import math
 import os
 import shutil
 import tempfile
@@ -77,9 +78,10 @@ def batches(units: Sequence[Unit], backend: Backend, workers: int) -> list[tuple
     """Each library alone, and the kernels in shares by estimated cost."""
     kernels = sorted((unit for unit in units if not isinstance(unit, Library)), key=lambda kernel: kernel.name)
     costs = [estimate(kernel, backend) for kernel in kernels]
-    total = max(sum(costs), backend.overhead)
-    passes = max(1, round(total / backend.overhead / LONGEST_BATCH / workers))
-    sizes = [1.0] * min(workers * passes, int(total / backend.overhead))
+    work = sum(costs) / backend.overhead
+    passes = max(1, round(work / LONGEST_BATCH / workers))
+    # An idle worker shortens the wait even for a batch that is less work than its compiler's start.
+    sizes = [1.0] * min(workers * passes, math.ceil(work + 0.6))
     # A long round ends in small batches. The earliest worker takes the largest, which evens out the estimates' errors.
     sizes += [_LARGEST_CLOSING_SIZE * (1 + number) / workers for number in range(workers) if passes > 1]
     count = len(sizes)
@@ -87,10 +89,11 @@ def batches(units: Sequence[Unit], backend: Backend, workers: int) -> list[tuple
     # are shorter the more workers there are to wait for the unluckiest.
     run = max(1, len(kernels) // max(count * _FEWEST_RUNS_PER_BATCH, 2 * workers**2))
     shares: list[tuple[float, int, list[Unit]]] = [(0.0, number, []) for number in range(count)]
-    for start in range(0, len(kernels), run):
+    runs = {start: sum(costs[start : start + run]) for start in range(0, len(kernels), run)}
+    for start in sorted(runs, key=runs.__getitem__, reverse=True):
         cost, number, share = shares[0]
         share += kernels[start : start + run]
-        heapq.heapreplace(shares, (cost + sum(costs[start : start + run]) / sizes[number], number, share))
+        heapq.heapreplace(shares, (cost + runs[start] / sizes[number], number, share))
     libraries: list[tuple[Unit, ...]] = [(unit,) for unit in units if isinstance(unit, Library)]
     return libraries + [tuple(share) for _, _, share in shares if share]
 

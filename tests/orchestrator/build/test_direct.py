@@ -233,7 +233,7 @@ print(json.dumps([float(program(numpy.ones((1, 300), "f"))[0][0, 1]), list(sys.m
     value, modules = json.loads(subprocess.check_output([sys.executable, "-c", script]))
     assert value == 602
     heavy = {"onnx", "pydantic", "ray", "torch", "fsspec", "rich", "ml_dtypes", "expanders", "passes", "prepare"}
-    heavy |= {"planner", "preparer", "compile_job", "assemble", "generator", "render", "logging"}
+    heavy |= {"planner", "preparer", "compile_job", "assemble", "generator", "render", "logging", "subprocess"}
     assert not heavy & {part for module in modules for part in module.split(".")}
 
 

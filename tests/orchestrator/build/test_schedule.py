@@ -31,6 +31,15 @@ def test_batches_are_sized_by_cost_for_the_workers_and_go_longest_first() -> Non
     assert costs[1] - costs[-1] <= 2 * backend.estimate(large)
 
 
+def test_a_few_kernels_are_shared_evenly_and_a_trivial_pair_is_not() -> None:
+    backend = find_backend("cpu")
+    small, large = (lower(graph_of(numbered(0, length)).nodes[0])[0] for length in (1, 100))
+    kernels = [replace(small, variant=str(n)) for n in range(8)]
+    assert len(batches(kernels[:2], backend, workers=2)) == 1
+    first, second = (sum(map(backend.estimate, it)) for it in batches([*kernels, large], backend, workers=2))
+    assert abs(first - second) <= backend.estimate(small)
+
+
 def test_a_long_round_ends_in_small_batches() -> None:
     backend, kernel = find_backend("cpu"), lower(graph_of(numbered(0, 60)).nodes[0])[0]
     kernels = [replace(kernel, variant=str(n)) for n in range(1000)]
