@@ -33,8 +33,8 @@ def test_batches_are_sized_by_cost_for_the_workers_and_go_longest_first() -> Non
 
 def test_a_few_kernels_are_shared_evenly_and_a_trivial_pair_is_not() -> None:
     backend = find_backend("cpu")
-    small, large = (lower(graph_of(numbered(0, length)).nodes[0])[0] for length in (1, 100))
-    kernels = [replace(small, variant=str(n)) for n in range(8)]
+    small, large = (lower(graph_of(it).nodes[0])[0] for it in (lambda g: g.Neg(g.input(37)), numbered(0, 20)))
+    kernels = [replace(small, variant=str(n)) for n in range(40)]
     assert len(batches(kernels[:2], backend, workers=2)) == 1
     first, second = (sum(map(backend.estimate, it)) for it in batches([*kernels, large], backend, workers=2))
     assert abs(first - second) <= backend.estimate(small)
