@@ -1,6 +1,8 @@
 """Calls a piece's program on PyTorch's tensors, where they lie."""
 
 import ctypes
+import math
+import mmap
 import sys
 from collections.abc import Sequence
 from functools import lru_cache
@@ -26,6 +28,11 @@ _FLAG = Layout(torch.int32, (), (), ())
 _MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1))
 _address = torch.Tensor.data_ptr
 
+_HUGE_PAGE = 2**21
+_madvise = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.pythonapi)
+)
+
 
 class _Place(NamedTuple):
     """A layout, for one set of sizes."""
@@ -43,7 +50,7 @@ class _Place(NamedTuple):
 class _Sized:
     """What calls with the same dynamic sizes share."""
 
-    def __init__(self, program: Program, layouts: Sequence[Layout], dimensions: dict[str, int]) -> None:
+    def __init__(self, program: Program, layouts: Sequence[Layout], reads: int, dimensions: dict[str, int]) -> None:
         def at(sizes: Sequence[Any]) -> tuple[int, ...]:
             return tuple([resolve(size, dimensions) for size in sizes])
 
@@ -53,6 +60,9 @@ class _Sized:
             for it in layouts
         ]
         shapes = (*(it.shape for it in self.sizes), *(it.stored for it in self.places))
+        sizes = (math.prod(it.stored) * it.element.itemsize for it in self.places)
+        self.large = [(number, size) for number, size in enumerate(sizes) if number >= reads and size >= 2 * _HUGE_PAGE]
+        """The results that span a huge page, by place, with their bytes."""
         self.program = program
         self.execute: Any = program.executable(shapes)
         self.latest: tuple[list[int], list[Any]] = ([-1] * len(layouts), [None] * len(layouts))
@@ -81,7 +91,7 @@ class Launcher:
         self._errors = [(check.error, check.message) for check in checks]
         layouts = [*reads, *writes, *[_FLAG] * bool(checks)]
         self._sized = lru_cache(MOST_SHAPES)(
-            lambda its, *sizes: _Sized(its, layouts, dict(zip(symbols, sizes, strict=True)))
+            lambda its, *sizes: _Sized(its, layouts, len(reads), dict(zip(symbols, sizes, strict=True)))
         )
         self._run = self._on_host if device.type == "cpu" else self._on_device
 
@@ -112,6 +122,8 @@ class Launcher:
                 for new, old, array, place in zip(addresses, known, arrays, sized.places, strict=True)
             ]
             sized.latest = addresses, arrays
+        for number, size in sized.large:
+            _prefer_huge_pages(addresses[number], size)
         if sized.execute((*sized.sizes, *arrays)) is None:  # they overlap
             sized.program(*sized.sizes, *arrays)
         if self._errors and (failed := int(arrays[-1])):
@@ -125,6 +137,12 @@ class Launcher:
         executable.submit_for_torch(addresses, self._device.index)
         if self._errors:
             torch._assert_async(tensors[-1] == 0, " or ".join(dict.fromkeys(text for _, text in self._errors)))
+
+
+def _prefer_huge_pages(address: int, size: int) -> None:
+    """A large tensor is fresh memory at every call, whose small pages take longer to fault in than to fill."""
+    skipped = -address % _HUGE_PAGE
+    _madvise(address + skipped, (size - skipped) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
 
 
 def _conformed(x: Any, place: _Place, device: torch.device) -> torch.Tensor:

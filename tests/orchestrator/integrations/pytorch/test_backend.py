@@ -4,8 +4,10 @@ import copy
 import functools
 import logging
 import os
+import re
 import signal
 import weakref
+from pathlib import Path
 
 import pytest
 
@@ -326,3 +328,12 @@ def test_a_child_forked_while_counts_are_recorded_can_report():
     report(reset=True)
     record(Report(graphs=Forking()))
     assert report().graphs == 1
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs huge pages")
+def test_a_large_result_asks_for_huge_pages(compiled):
+    y = compiled(lambda x, row: x + row)(torch.ones(2**12, 1), torch.ones(2**12))
+    mappings = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    advised = [(int(start, 16), int(end, 16)) for start, end, flags in mappings if "hg" in flags.split()]
+    assert any(start <= y[2**11].data_ptr() < end for start, end in advised)
+    assert y.unique().tolist() == [2]
