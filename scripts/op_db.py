@@ -371,6 +371,8 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no case after this long")
     arguments = parser.parse_args()
+    if unknown := set(arguments.ops) - set(database()):
+        parser.error(f"no such op: {', '.join(sorted(unknown))}")
     shard, shards = map(int, arguments.shard.split("/"))
     names = (arguments.ops or list(database()))[shard - 1 :: shards]
     with arguments.results.open("a+", buffering=1) as file:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from kernelyard.lazy import dataclass
 
-# A warm build needs only `Limits`, so what starts a process is imported late.
+# A warm build needs only `Limits`, so what starts a process is imported by the first `run`.
 if TYPE_CHECKING:
     import subprocess
 
@@ -123,8 +123,11 @@ _scope: ContextVar[Scope] = ContextVar("scope")
 
 def run(command: Sequence[str], limits: Limits, cwd: Path | None = None) -> Finished:
     """Runs a command to its end or its limits. As in a shell, status 127 or 126 means it could not be started."""
-    import signal
-    import subprocess
+    with _spawning:  # a fork in the middle of an import would find that module's lock taken for good
+        import select  # noqa: F401
+        import signal
+        import socket  # noqa: F401
+        import subprocess
 
     mark = _LEAST_MARK + 1024 * (int.from_bytes(os.urandom(7)) >> 6)  # `secrets` is slow to import
     environment = os.environ | {"LC_ALL": "C", _MARK_VARIABLE: str(mark)}

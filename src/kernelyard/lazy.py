@@ -159,6 +159,8 @@ class _Tuple(tuple[Any, ...]):
             raise ValueError(f"{type(self).__name__} has no field {min(changes)!r}")
         return made
 
+    __replace__ = _replace
+
     def _asdict(self) -> dict[str, Any]:
         return dict(zip(self._fields, self, strict=True))
 

@@ -141,6 +141,25 @@ signal.signal(signal.SIGUSR1, fork)
         wait_until(lambda: not alive(pid))
 
 
+@pytest.mark.parametrize("module", ["subprocess", "socket"])
+def test_a_fork_during_the_first_commands_imports_can_run_its_own(module: str) -> None:
+    script = f"""
+import os, signal, sys, threading, time
+from kernelyard.backends.base.process import Limits, run
+importing = threading.Event()
+def dawdle(event, arguments):
+    if event == "exec" and getattr(arguments[0], "co_filename", "").endswith("/{module}.py"):
+        importing.set(), time.sleep(0.2)
+sys.addaudithook(dawdle)
+threading.Thread(target=run, args=(["true"], Limits(60, 2**30))).start()
+assert importing.wait(60)
+if not os.fork():
+    signal.alarm(20)
+    os._exit(run(["true"], Limits(60, 2**30)).status)
+sys.exit(os.wait()[1])"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
 def test_a_scope_kills_only_its_own_commands(tmp_path: Path) -> None:
     ours, theirs = Scope(), Scope()
     with ThreadPoolExecutor() as pool:

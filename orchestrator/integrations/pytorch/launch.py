@@ -140,7 +140,7 @@ class Launcher:
 
 
 def _prefer_huge_pages(address: int, size: int) -> None:
-    """A large tensor is fresh memory at every call, whose small pages take longer to fault in than to fill."""
+    """As NumPy does. A large tensor is often fresh memory, whose small pages take longer to fault in than to fill."""
     skipped = -address % _HUGE_PAGE
     _madvise(address + skipped, (size - skipped) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
 
