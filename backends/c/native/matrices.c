@@ -254,8 +254,10 @@ static void choose_blocks(matrix_job *job, int threads) {
     const int64_t rows = flipped ? shape->columns : shape->rows, columns = flipped ? shape->rows : shape->columns;
     const int64_t unit = thin ? LINE : PANEL;
     /* A block is long in the direction that shares the cost of packing. */
-    const int64_t tallest = shape->panel == PACKED ? MOST_ROWS / 2 : MOST_ROWS;
+    const int transposes_left = !thin && shape->left_depth != 1 && shape->right_column == 1;
+    const int64_t tallest = shape->panel == PACKED || transposes_left ? MOST_ROWS / 2 : MOST_ROWS;
     int64_t widest = left_is_in_place(job) && (shape->panel != PACKED || rows <= FEW_ROWS) ? PANEL : 4 * PANEL;
+    if (transposes_left) widest = 8 * PANEL;
     /* With one slice, no panel's sums are kept while the others are done. */
     if (!left_is_in_place(job) && shape->depth <= job->slice) widest = 16 * PANEL;
     if (rows <= FEW_ROWS && (thin || shape->depth <= job->slice)) widest = KY_TILE / (int)rows / PANEL * PANEL;

@@ -119,9 +119,9 @@ KY_INLINE void add_runs(few_lines few, operand many, int64_t at, int64_t ahead, 
 /* For lines that lie side by side. */
 static void by_multiples(few_lines few, operand many, int64_t lines, int64_t depth) {
     const int64_t whole = lines - lines % (RUN_VECTORS * KY_LANES);
-    /* The processor follows long runs by itself, which is enough unless there is much arithmetic. */
+    /* With little arithmetic, long runs are prefetched a little way along. Otherwise the next runs are. */
     const int follows = lines * SIZE >= LONG_RUN && few.count <= 2;
-    const int64_t ahead = follows || depth * many.step <= CACHED_BYTES ? 0 : MULTIPLES * many.step;
+    const int64_t ahead = depth * many.step <= CACHED_BYTES ? 0 : follows ? BYTES_AHEAD : MULTIPLES * many.step;
     __builtin_memset(few.sums, 0, few.count * few.sums_pitch * sizeof *few.sums);
     for (int64_t count; depth; depth -= count, few.at += count, many.at += count * many.step) {
         int64_t at = 0;
