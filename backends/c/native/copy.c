@@ -13,15 +13,18 @@ typedef struct {
 /* The inner loop goes the way that the source is denser. The last block of each direction overlaps the one before it,
  * so none is partial. */
 KY_INLINE void transpose_blocks(ky_cursor to, ky_cursor from, int64_t rows, int64_t columns, const int size,
-                                const int squares) {
+                                const int squares, const int dense) {
     const int side = KY_SQUARE_BYTES / size;
     const direction down = {rows, side, to.row, size}, across = {columns, squares * side, size, from.column};
-    const direction inner = from.column < 64 ? across : down, outer = from.column < 64 ? down : across;
+    const direction inner = dense ? across : down, outer = dense ? down : across;
+    /* A dense source is read in several sweeps, so memory would idle. Meanwhile the next tile's is asked for. */
+    const char *ahead = from.at + columns * from.column;
     for (int64_t next = 0; next < outer.length; next += outer.unit) {
         const int64_t first = ky_min(next, outer.length - outer.unit);
         char *target = to.at + first * outer.to, *source = from.at + first * outer.from;
         for (int64_t rest = inner.length - inner.unit;; rest -= inner.unit) {
             ky_transpose_squares(target, to.row, source, from.column, size, squares);
+            if (dense) __builtin_prefetch(ahead, 0, 2), ahead += 64;
             if (rest <= 0) break;
             if (__builtin_expect(rest < inner.unit, 0))
                 target += rest * inner.to, source += rest * inner.from;
@@ -62,13 +65,19 @@ KY_INLINE void interleave(char *to, ky_cursor from, int64_t rows, int columns, c
     }
 }
 
+KY_INLINE void transpose_tile(ky_cursor to, ky_cursor from, int64_t rows, int64_t columns, const int size,
+                              const int squares) {
+    from.column < 64 ? transpose_blocks(to, from, rows, columns, size, squares, 1)
+                     : transpose_blocks(to, from, rows, columns, size, squares, 0);
+}
+
 KY_INLINE ky_cursor flipped(ky_cursor cursor) { return (ky_cursor){cursor.at, cursor.column, cursor.row}; }
 
 KY_INLINE void copy_sized(ky_cursor to, ky_cursor from, int64_t rows, int64_t columns, const int size) {
     const int side = KY_SQUARE_BYTES / size;
     if (from.row == size && to.column == size && size > 1 && rows >= side && columns >= side)
-        return KY_MOST_SQUARES > 1 && columns >= 2 * side ? transpose_blocks(to, from, rows, columns, size, 2)
-                                                          : transpose_blocks(to, from, rows, columns, size, 1);
+        return KY_MOST_SQUARES > 1 && columns >= 2 * side ? transpose_tile(to, from, rows, columns, size, 2)
+                                                          : transpose_tile(to, from, rows, columns, size, 1);
     if (size <= KY_WIDEST_PERMUTED && to.column == size) {
         if (from.row == size && to.row == columns * size && columns <= MOST_PERMUTED && rows >= KY_LANES)
             return interleave(to.at, from, rows, columns, size);
