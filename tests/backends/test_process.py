@@ -153,10 +153,10 @@ def dawdle(event, arguments):
 sys.addaudithook(dawdle)
 threading.Thread(target=run, args=(["true"], Limits(60, 2**30))).start()
 assert importing.wait(60)
-if not os.fork():
+if not (pid := os.fork()):
     signal.alarm(20)
     os._exit(run(["true"], Limits(60, 2**30)).status)
-sys.exit(os.wait()[1])"""
+sys.exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))"""
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
