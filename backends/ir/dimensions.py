@@ -50,7 +50,6 @@ def check_op(op: Op, sizes: Resolved) -> None:
     """Refuse sizes that a primitive does not accept."""
     try:
         operands = [sizes.each(tensor.shape) for tensor in op.inputs]
-        attributes = {name: sizes.within(value) for name, value in op.attributes.items()}
-        check_limits(op.output.dtype, PRIMITIVES[op.name].shape(*operands, **attributes))
+        check_limits(op.output.dtype, PRIMITIVES[op.name].shape(*operands, **op.attributes_at(sizes)))
     except InputError as error:
         raise InputError(f"the arguments do not fit {op.name} {op.output.name!r}: {error}") from None

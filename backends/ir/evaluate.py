@@ -30,7 +30,8 @@ def _widened(array: Array) -> Array:
 def compute(op: Op, arrays: Sequence[Array], dimensions: dict[str, int]) -> Array:
     """One op's result, with floats in double precision."""
     numpy_dtype(op.output.dtype)  # from here on, NumPy takes the name
-    return np.asarray(PRIMITIVES[op.name].meaning(*map(_widened, arrays), **op.attributes_at(dimensions)))
+    attributes = op.attributes_at(Resolved(dimensions)) if dimensions else op.attributes
+    return np.asarray(PRIMITIVES[op.name].meaning(*map(_widened, arrays), **attributes))
 
 
 def fold(op: Op) -> Tensor | None:

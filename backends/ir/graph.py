@@ -84,10 +84,9 @@ class Op:
     def outputs(self) -> tuple[Tensor, ...]:
         return (self.output,)
 
-    def attributes_at(self, dimensions: Mapping[str, int]) -> Mapping[str, Any]:
+    def attributes_at(self, sizes: Resolved) -> Mapping[str, Any]:
         """The attributes, with dynamic sizes resolved."""
-        resolved = Resolved(dimensions).within
-        return {name: resolved(value) for name, value in self.attributes.items()} if dimensions else self.attributes
+        return {name: sizes.within(value) for name, value in self.attributes.items()}
 
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 
 from kernelyard.backends.base.errors import InputError
 from kernelyard.backends.ir import shapes
@@ -32,8 +33,7 @@ def ops_to_check(ops: Iterable[Op]) -> list[Op]:
         # A result is within the limits if an earlier one had the same dynamic sizes, and as many bytes for each.
         dynamic = tuple(sorted([id(size) for size in y.shape if isinstance(size, Dynamic)]))
         extent = ITEMSIZE[y.dtype] * math.prod([size or 1 for size in y.shape if isinstance(size, int)])
-        demands = _demands(op) if question[0] in _EXACT else None
-        demands = {question} if demands is None else demands
+        demands = _demands(op, question)
         if demands - met or (dynamic and extent > extents.get(dynamic, 0)):
             chosen.append(op)
             met |= demands
@@ -41,11 +41,10 @@ def ops_to_check(ops: Iterable[Op]) -> list[Op]:
     return chosen
 
 
-def _demands(op: Op) -> set[object] | None:
-    """None if one is too long to write."""
-    rule = RULES[PRIMITIVES[op.name].shape]
-    try:
-        excesses = rule(op.output.shape, *[x.shape for x in op.inputs], **op.attributes)
-        return {it for it in excesses if isinstance(it, Dynamic) or it > 0}
-    except InputError:
-        return None
+def _demands(op: Op, question: object) -> set[object]:
+    """The whole `question` is the one demand of an op whose rule is not exact, or has one too long to write."""
+    if (rule := PRIMITIVES[op.name].shape) in _EXACT:
+        with suppress(InputError):
+            excesses = RULES[rule](op.output.shape, *[x.shape for x in op.inputs], **op.attributes)
+            return {it for it in excesses if isinstance(it, Dynamic) or it > 0}
+    return {question}
